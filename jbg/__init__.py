@@ -1,0 +1,63 @@
+"""Bernoulli-Gaussian signals on JAX: rare spikes, blurred by a wavelet, in noise.
+
+Names load on first use, so that importing jbg does not load JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jbg import estimation, inference, io, metrics, mixture, model, plot, study
+    from jbg.bayes import posterior
+    from jbg.core.batching import use_all_cores
+    from jbg.deconvolution import Fit, deconvolve
+    from jbg.event_table import events
+    from jbg.model import Params, StudentParams, ricker, simulate
+    from jbg.status import Status
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Fit": "deconvolution",
+    "Params": "model",
+    "Status": "status",
+    "StudentParams": "model",
+    "deconvolve": "deconvolution",
+    "events": "event_table",
+    "posterior": "bayes",
+    "ricker": "model",
+    "simulate": "model",
+    "use_all_cores": "core.batching",
+}
+__all__ = [
+    "Fit",
+    "Params",
+    "Status",
+    "StudentParams",
+    "deconvolve",
+    "estimation",
+    "events",
+    "inference",
+    "io",
+    "metrics",
+    "mixture",
+    "model",
+    "plot",
+    "posterior",
+    "ricker",
+    "simulate",
+    "study",
+    "use_all_cores",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jbg.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"jbg.{name}")
+    raise AttributeError(f"module 'jbg' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""What every layer shares: argument checks, batching, random streams and array helpers."""

@@ -1,0 +1,117 @@
+"""Array operations in the forms that XLA runs fastest, and ones that keep gradients finite."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+_TAPS_A_BLOCK = 32
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """A full-precision product: by default a GPU would round the operands to ten bits."""
+    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+
+
+def pad(values: Array, before: int, after: int, axis: int = 0) -> Array:
+    """Zeros at the ends of one axis; a negative count cuts instead."""
+    widths = [(0, 0, 0)] * values.ndim
+    widths[axis] = (before, after, 0)
+    return lax.pad(values, jnp.zeros((), values.dtype), widths)
+
+
+def correlate(values: Array, taps: Array, axis: int = 0) -> Array:
+    """out[k] = Σ taps[i] · values[k + i] along `axis`, wherever all the taps fit. Other axes broadcast."""
+    width = taps.shape[axis]
+    count = values.shape[axis] - width + 1
+    if width <= _TAPS_A_BLOCK:
+        # Without the barriers XLA recomputes the input for each tap, and the output for each user.
+        values, taps = lax.optimization_barrier((values, taps))
+        terms = (
+            lax.slice_in_dim(taps, i, i + 1, axis=axis) * lax.slice_in_dim(values, i, i + count, axis=axis)
+            for i in range(width)
+        )
+        return lax.optimization_barrier(functools.reduce(operator.add, terms))
+
+    blocks = -(-width // _TAPS_A_BLOCK)
+    block = -(-width // blocks)
+    values, taps = (pad(array, 0, blocks * block - width, axis) for array in (values, taps))
+
+    def part(start: Array | int) -> Array:
+        near = lax.dynamic_slice_in_dim(values, start, count + block - 1, axis)
+        return correlate(near, lax.dynamic_slice_in_dim(taps, start, block, axis), axis)
+
+    zeros = jnp.zeros_like(jax.eval_shape(part, 0))
+    return lax.scan(lambda total, start: (total + part(start), None), zeros, block * jnp.arange(blocks))[0]
+
+
+def convolve(signal: Array, wavelet: Array, axis: int = 0) -> Array:
+    """Hx: the "valid" convolution, from sites to samples."""
+    return correlate(signal, jnp.flip(wavelet, axis), axis)
+
+
+def back_project(samples: Array, wavelet: Array, axis: int = 0) -> Array:
+    """Hᵀy: the transpose of `convolve`, from samples to sites."""
+    reach = wavelet.shape[axis] - 1
+    return correlate(pad(samples, reach, reach, axis), wavelet, axis)
+
+
+def sliding(values: Array, width: int) -> Array:
+    """Every run of `width` neighbours in a vector, one a row."""
+    starts = lax.iota(jnp.int32, len(values) - width + 1)
+    return jax.vmap(lambda start: lax.dynamic_slice_in_dim(values, start, width))(starts)
+
+
+def shift(values: Array, lag: Array | int) -> Array:
+    """A vector moved later by `lag`, with zeros coming in."""
+    size = len(values)
+    return lax.dynamic_slice_in_dim(pad(values, size, size), size - lag, size)
+
+
+def divide(numerator: Any, denominator: Array) -> Array:
+    """The quotient, or 0 where the denominator is 0, with finite derivatives there."""
+    nonzero = denominator != 0
+    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
+
+
+def unit_of(magnitude: Array) -> Array:
+    """A power of two near `magnitude`. Dividing by it is exact, and it is constant to `grad`."""
+    magnitude = lax.stop_gradient(magnitude)
+    usable = jnp.isfinite(magnitude) & (magnitude >= jnp.finfo(magnitude.dtype).tiny)
+    whole = np.dtype(f"uint{8 * magnitude.dtype.itemsize}")
+    mantissa = jnp.finfo(magnitude.dtype).nmant
+    bits = lax.bitcast_convert_type(jnp.where(usable, magnitude, 1), whole)
+    return lax.bitcast_convert_type((bits >> mantissa) << mantissa, magnitude.dtype)
+
+
+def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
+    """`where` over two pytrees."""
+    return jax.tree.map(lambda left, right: jnp.where(condition, left, right), chosen, otherwise)
+
+
+def first_status(*cases: tuple[Any, Any]) -> Array:
+    """The status of the first (condition, status) pair that holds, or 0."""
+    status = jnp.zeros((), jnp.int32)
+    for condition, value in reversed(cases):
+        status = jnp.where(condition, jnp.asarray(value, jnp.int32), status)
+    return status
+
+
+def sqrt(values: Array) -> Array:
+    """The square root, with a derivative of 0 at 0 rather than NaN."""
+    zero = values == 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, values)))
+
+
+def times_log(factor: Array, values: Array) -> Array:
+    """factor · ln(values), which is 0 where the factor is, derivatives included."""
+    return factor * jnp.log(jnp.where(factor == 0, 1, values))
+
+
+def nan_where(condition: Array, tree: Any) -> Any:
+    """NaN in every leaf where `condition` holds."""
+    return jax.tree.map(lambda leaf: jnp.where(condition, jnp.nan, leaf), tree)

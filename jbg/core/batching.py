@@ -1,0 +1,172 @@
+"""The one place that decides how a batch runs.
+
+A kernel says how to compute one chunk of replicates. `lanes`, `rows` and `serial` turn it into a function
+of a flat batch that bounds its memory and uses every core. `vmap` of that function merges the new axis
+into the batch, so a user's `vmap` runs the same program as a batched call.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jax.sharding import AxisType, Mesh, PartitionSpec
+
+Kernel = Callable[..., Any]
+
+# Numbers that one chunk may hold at a time.
+_CPU_BUDGET = 1 << 23
+_ACCELERATOR_BUDGET = 1 << 29
+
+
+def use_all_cores() -> None:
+    """Spread batches over every CPU core. Call it once, before JAX's first computation."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if jax.config.values["jax_num_cpu_devices"] == cores:
+        return
+    try:
+        jax.config.update("jax_num_cpu_devices", cores)
+    except RuntimeError as error:
+        raise RuntimeError("call jbg.use_all_cores() before JAX's first computation") from error
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def chunk_width(footprint: int, cpu_width: int) -> int:
+    """Replicates a chunk, for a kernel that holds `footprint` numbers for each and likes `cpu_width`."""
+    if on_cpu():
+        return max(1, min(cpu_width, _CPU_BUDGET // footprint))
+    return max(1, _ACCELERATOR_BUDGET // footprint)
+
+
+def lanes(kernel: Kernel, width: int) -> Kernel:
+    """Batch a kernel whose arrays have replicates on the last axis, where the CPU vectorises them."""
+
+    def run_chunk(*args: Any) -> Any:
+        out = kernel(*jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), args))
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), out)
+
+    return _batched(run_chunk, width)
+
+
+def rows(kernel: Kernel, width: int) -> Kernel:
+    """Batch a kernel written for one replicate. At width 1 its loops keep their own trip counts."""
+
+    def run_chunk(*args: Any) -> Any:
+        if _batch_size(args) > 1:
+            return jax.vmap(kernel)(*args)
+        return jax.tree.map(lambda leaf: leaf[None], kernel(*jax.tree.map(lambda leaf: leaf[0], args)))
+
+    return _batched(run_chunk, width)
+
+
+def broadcast_call(batched: Kernel, key: Array | None = None, /, **named: tuple[Any, Any]) -> Any:
+    """Call a batched kernel on arguments whose leading axes broadcast.
+
+    Each named argument is a pair: a pytree, and how many trailing axes of each leaf belong to one
+    replicate. The kernel gets them in order, after one key a replicate if `key` is given.
+    """
+    args = tuple(value for value, _ in named.values())
+    ranks = tuple(rank for _, rank in named.values())
+    shape = batch_shape(key, **named)
+
+    def flatten(leaf: Array, rank: int) -> Array:
+        core = leaf.shape[leaf.ndim - rank :]
+        return jnp.broadcast_to(leaf, shape + core).reshape(math.prod(shape), *core)
+
+    flat = jax.tree.map(flatten, args, ranks)
+    if key is not None:
+        flat = (replicate_keys(key, shape).reshape(-1), *flat)
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), batched(*flat))
+
+
+def batch_shape(key: Array | None = None, /, **named: tuple[Any, Any]) -> tuple[int, ...]:
+    """The broadcast leading axes of the arguments of `broadcast_call`."""
+    shapes = {} if key is None else {"key": key.shape}
+    for name, (value, ranks) in named.items():
+        for (path, leaf), rank in zip(jax.tree.leaves_with_path(value), jax.tree.leaves(ranks), strict=True):
+            shapes[name + jax.tree_util.keystr(path)] = leaf.shape[: leaf.ndim - rank]
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = ", ".join(f"{name} has {shape}" for name, shape in shapes.items() if shape)
+        raise ValueError(f"leading axes must broadcast, but {listed}") from None
+
+
+def replicate_keys(key: Array, shape: tuple[int, ...]) -> Array:
+    """One key a replicate: `fold_in(key, i)` from a single key, or the given keys as they are."""
+    if key.shape or not shape:
+        return jnp.broadcast_to(key, shape)
+    return fold_in_each(key, jnp.arange(math.prod(shape))).reshape(shape)
+
+
+def fold_in_each(key: Array, indices: Array) -> Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
+
+
+def shard(run: Kernel, devices: list[Any]) -> Kernel:
+    """`run` on an equal share of the first axis on each device."""
+    mesh = Mesh(np.array(devices), ("replicate",), axis_types=(AxisType.Auto,))
+    spec = PartitionSpec("replicate")
+    return jax.shard_map(run, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+
+
+def _batched(run_chunk: Kernel, width: int) -> Kernel:
+    @custom_vmap
+    def run(*args: Any) -> Any:
+        return _across_cores(lambda *share: _in_chunks(run_chunk, width, share), args)
+
+    @run.def_vmap
+    def merge_axis(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
+        def merge(leaf: Array, batched: bool) -> Array:
+            return lax.collapse(leaf if batched else jnp.broadcast_to(leaf, (size, *leaf.shape)), 0, 2)
+
+        merged = jax.tree.map(merge, args, tuple(is_batched))
+        inner = _batch_size(merged) // max(size, 1)
+        out = jax.tree.map(lambda leaf: leaf.reshape(size, inner, *leaf.shape[1:]), run(*merged))
+        return out, jax.tree.map(lambda _: True, out)
+
+    # custom_vmap cannot be transposed, so derivatives go around it, through the kernel as written.
+    differentiable = jax.custom_jvp(run)
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(run_chunk, primals, tangents))
+    return differentiable
+
+
+def _batch_size(args: Any) -> int:
+    return jax.tree.leaves(args)[0].shape[0]
+
+
+def _across_cores(run: Kernel, args: Any) -> Any:
+    size = _batch_size(args)
+    asked = on_cpu() and jax.config.values["jax_num_cpu_devices"] > 1
+    if not asked or size < 2 or not jax.sharding.get_abstract_mesh().empty:
+        return run(*args)
+    devices = jax.local_devices()
+    if size % len(devices):
+        padded = np.minimum(np.arange(size + -size % len(devices)), size - 1)
+        args = jax.tree.map(lambda leaf: leaf[padded], args)
+    return jax.tree.map(lambda leaf: leaf[:size], shard(run, devices)(*args))
+
+
+def _in_chunks(run_chunk: Kernel, width: int, args: Any) -> Any:
+    size = _batch_size(args)
+    if 0 < size <= width:
+        return run_chunk(*args)
+    run_chunk = jax.jit(run_chunk)  # traced once, for the shapes and for the loop
+    like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((width, *leaf.shape[1:]), leaf.dtype), args)
+    out = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype), run_chunk.eval_shape(*like))
+
+    def fill(index: Array, out: Any) -> Any:
+        # The last chunk overlaps the one before, which needs neither padding nor a second compilation.
+        start = jnp.minimum(index * width, size - width)
+        chunk = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, width), args)
+        return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), out, run_chunk(*chunk))
+
+    return lax.fori_loop(0, -(-size // width), fill, out) if size else out

@@ -1,0 +1,70 @@
+"""Turn what users pass into arrays, and name the argument when it is wrong."""
+
+from collections.abc import Collection
+from numbers import Integral
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def real_array(name: str, value: Any, rank: int = 0) -> Any:
+    """`value` as a NumPy or JAX array of real numbers whose last `rank` axes are not empty."""
+    if not isinstance(value, Array):
+        try:
+            traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+            value = jnp.asarray(value) if traced else np.asanyarray(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a rectangular array of real numbers") from error
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise ValueError(f"{name} must hold real numbers, not {value.dtype}")
+    if value.ndim < rank or 0 in value.shape[value.ndim - rank :]:
+        raise ValueError(f"{name} needs a last axis with at least one entry, but has shape {value.shape}")
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
+    return value
+
+
+def floats(name: str, value: Any, rank: int = 0, like: Array | None = None) -> Array:
+    """`value` as floats: of the type of `like`, or else its own as JAX canonicalises it."""
+    value = real_array(name, value, rank)
+    if like is not None:
+        return jnp.asarray(value, like.dtype)
+    own = jnp.promote_types(value.dtype, jnp.float32) if jnp.issubdtype(value.dtype, jnp.floating) else float
+    return jnp.asarray(value, jax.dtypes.canonicalize_dtype(own))
+
+
+def length(name: str, value: Array, expected: int, each: str) -> None:
+    """Require one entry for `each` on the last axis."""
+    if value.shape[-1:] != (expected,):
+        raise ValueError(f"{name} must have one entry a {each}, {expected} in all, but has shape {value.shape}")
+
+
+def whole(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
+    """`value` as an int within its range."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    number = int(value)
+    if number < least or (most is not None and number > most):
+        span = f"at least {least}" if most is None else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be {span}, not {number:,}")
+    return number
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> None:
+    """Require one of `options`."""
+    if value not in list(options):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}")
+
+
+def keys(key: Any) -> Array:
+    """A typed key, or an array of them; raw `PRNGKey` words are accepted too."""
+    if isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return key
+    if getattr(key, "dtype", None) == np.uint32 and key.shape[-1:] == (2,):
+        return jax.random.wrap_key_data(key)
+    raise ValueError(f"key must be a JAX key, such as jax.random.key(0), not {type(key).__name__}")

@@ -1,0 +1,64 @@
+"""Ask XLA's CPU back end to compile a function, loops and all, as one kernel.
+
+By default each operation in a loop is a separate call of 50 ns or more, which is most of the time in a
+recursion over small arrays. XLA joins tiny loops by itself, by marking them; this marks larger ones in
+the same way. The mark changes speed, never results.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.custom_batching import custom_vmap
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from jbg.core.batching import on_cpu
+
+# The mark is not a documented interface, so it is used only on releases that pass our tests with it.
+_TESTED_RELEASES = ((0, 10), (0, 11), (0, 12))
+
+# XLA hands reductions from this size on to a library, which a single kernel cannot call.
+LIBRARY_SIZE = 4096
+_NEEDS_LIBRARY = ("scatter", "sort", "fft", "cholesky", "triangular_solve", "conv_general", "threefry", "random_")
+
+
+def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as one kernel where that is possible. `vmap` and `grad` see the plain function.
+
+    It must take every traced value as an argument, and return no argument unchanged.
+    """
+    plain = jax.jit(function)
+
+    @custom_vmap
+    def marked(*args: Any) -> Any:
+        if any(map(_needs_library, _equations(plain.trace(*args).jaxpr.jaxpr))):
+            return plain(*args)
+        return set_xla_metadata(plain(*args), xla_cpu_small_call="true", inlineable="false")
+
+    @marked.def_vmap
+    def unmarked(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
+        axes = jax.tree.map(lambda batched: 0 if batched else None, tuple(is_batched))
+        out = jax.vmap(plain, axes, axis_size=size)(*args)
+        return out, jax.tree.map(lambda _: True, out)
+
+    differentiable = jax.custom_jvp(marked)
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return differentiable if on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES else plain
+
+
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _needs_library(equation: JaxprEqn) -> bool:
+    name = equation.primitive.name
+    operands: list[Any] = [operand.aval for operand in equation.invars]
+    if name == "dot_general":
+        return min(operand.ndim for operand in operands) > 1
+    if name.startswith("reduce"):
+        return operands[0].size >= LIBRARY_SIZE
+    return name.startswith(_NEEDS_LIBRARY)

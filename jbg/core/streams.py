@@ -1,0 +1,52 @@
+"""Random numbers as plain elementwise arithmetic, so that XLA vectorises them into the code that uses them.
+
+The generator is Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011), the same one as
+JAX's, whose own CPU version is a loop over whole arrays and several times slower.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def seed_of(key: Array) -> Array:
+    """The two words that name a key's stream, on a new first axis."""
+    return jnp.moveaxis(jax.random.key_data(key)[..., -2:], -1, 0)
+
+
+def words(seed: Array, step: Array | int, index: Array) -> tuple[Array, Array]:
+    """Two random 32-bit words for each pair of counters."""
+    schedule = (seed[0], seed[1], seed[0] ^ seed[1] ^ _PARITY)
+    left = jnp.asarray(step).astype(jnp.uint32) + schedule[0]
+    right = index.astype(jnp.uint32) + schedule[1]
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            left = left + right
+            right = ((right << bits) | (right >> (32 - bits))) ^ left
+        left = left + schedule[group % 3]
+        right = right + schedule[(group + 1) % 3] + np.uint32(group)
+    return left, right
+
+
+def draws(seed: Array, step: Array | int, shape: tuple[int, ...], dtype: DTypeLike) -> tuple[Array, Array]:
+    """Independent uniform and standard normal arrays of `shape`, followed by the seed's own axes.
+
+    Both have 23 random bits, whatever the type, so normal draws end at 5.3 deviations.
+    """
+    index = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape + (1,) * (seed.ndim - 1))
+    left, right = words(seed, step, index)
+    # A kernel has one output, so the pair travels as a complex number or it would be generated twice.
+    pair = lax.optimization_barrier(lax.complex(_open_unit(left), _open_unit(right)))
+    normal = np.float32(math.sqrt(2)) * lax.erf_inv(2 * pair.imag - 1)
+    return lax.optimization_barrier((pair.real.astype(dtype), normal.astype(dtype)))
+
+
+def _open_unit(word: Array) -> Array:
+    return ((word >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-23

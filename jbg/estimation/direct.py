@@ -1,0 +1,69 @@
+"""The wavelet and the noise that maximise the Kalman likelihood for given site variances, by L-BFGS."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbg.core import arrays, batching, checks
+from jbg.estimation import scaling
+from jbg.inference import kalman
+from jbg.inference.problem import Observed
+from jbg.status import Status, failed
+
+
+class DirectFit(NamedTuple):
+    wavelet: Array
+    noise_var: Array
+    log_likelihood: Array
+    status: Array
+
+
+def fit(
+    trace: Any, wavelet: Any, variances: Any, noise_var: Any, *, most_steps: int = 200, weights: Any = None
+) -> DirectFit:
+    """Climb from `wavelet` and `noise_var` until the gradient vanishes. EM reaches the same optimum."""
+    args = kalman.checked(trace, wavelet, variances, noise_var, weights)
+    return _fit_batch(*args, checks.whole("most_steps", most_steps))
+
+
+def _fit(most_steps: int, given: Observed, wavelet: Array, variances: Array, noise_var: Array) -> DirectFit:
+    import optax  # slow to import, and needed only here
+
+    (trace, weights), unit, status = scaling.to_unit_size(given)
+    tap_unit = arrays.unit_of(jnp.max(jnp.abs(wavelet)))
+    scaled_variances = variances * (tap_unit / unit) ** 2
+    tolerance = jnp.sqrt(jnp.finfo(trace.dtype).eps)
+
+    def loss(point: Array) -> Array:
+        return -kalman.log_likelihood(trace, point[:-1], scaled_variances, jnp.exp(point[-1]), weights) / len(trace)
+
+    def steepness(state: Any) -> Array:
+        return jnp.max(jnp.abs(optax.tree.get(state, "grad")))
+
+    def unfinished(carry: tuple[Array, Any]) -> Array:
+        count = optax.tree.get(carry[1], "count")
+        return (count == 0) | ((count < most_steps) & (steepness(carry[1]) > tolerance))
+
+    def step(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        point, state = carry
+        value, grad = optax.value_and_grad_from_state(loss)(point, state=state)
+        update, state = optimiser.update(grad, state, point, value=value, grad=grad, value_fn=loss)
+        return point + update, state
+
+    optimiser = optax.lbfgs()
+    point = jnp.append(wavelet / tap_unit, jnp.log(noise_var / unit / unit))
+    point, state = lax.while_loop(unfinished, step, (point, optimiser.init(point)))
+    status = scaling.outcome(status, point)
+    status = arrays.first_status((failed(status), status), (~(steepness(state) < 100 * tolerance), Status.NOT_CONVERGED))
+    likelihood = -len(trace) * optax.tree.get(state, "value") - jnp.sum(weights > 0) * jnp.log(unit)
+    result = point[:-1] * tap_unit, jnp.exp(point[-1]) * unit * unit, likelihood
+    return DirectFit(*arrays.nan_where(failed(status), result), status)
+
+
+@partial(jax.jit, static_argnums=4)
+def _fit_batch(observed: Observed, wavelet: Array, variances: Array, noise_var: Array, most_steps: int) -> DirectFit:
+    width = batching.chunk_width(4 * variances.shape[-1] * wavelet.shape[-1] ** 2, 1)
+    return kalman.broadcast(batching.rows(partial(_fit, most_steps), width), observed, wavelet, variances, noise_var)

@@ -1,0 +1,59 @@
+"""The paper's method: stochastic EM on Model 1, started from EM on Model 2 or from a random wavelet."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jbg.core import batching, checks
+from jbg.estimation import stochastic_em, student_t
+from jbg.estimation.stochastic_em import EMFit, Schedule
+from jbg.inference.sweeps import Chain
+from jbg.model import Params
+from jbg.status import failed
+
+# The paper gives no starting values for these. They suit any sparse trace; none is the truth of Table 1.
+_RATE = 0.05
+_BACKGROUND_SHARE = 1e-3
+
+
+def fit(
+    key: Array,
+    trace: Any,
+    wavelet_length: int,
+    schedule: str | Schedule = "sem",
+    sampler: str = "joint",
+    start: str = "student_t",
+) -> EMFit:
+    """One row of Table 1. `start` is "student_t" (the paper's PI) or "random" (its RI)."""
+    checks.choice("start", start, ("student_t", "random"))
+    key, trace = checks.keys(key), checks.floats("trace", trace, 1)
+    taps = checks.whole("wavelet_length", wavelet_length, most=trace.shape[-1])
+    keys = batching.replicate_keys(key, batching.batch_shape(key, trace=(trace, 1)))
+    relaxed = student_t.fit(trace, taps) if start == "student_t" else None
+    keys, params, chain = _hand_over(keys, trace, relaxed, taps)
+    return stochastic_em.fit(keys, trace, params, schedule, sampler, chain=chain)
+
+
+@partial(jax.jit, static_argnums=3)
+def _hand_over(
+    keys: Array, trace: Array, relaxed: student_t.StudentFit | None, taps: int
+) -> tuple[Array, Params, Chain | None]:
+    # A split, so that a random start never repeats the draw of a wavelet simulated from the same key.
+    pairs = jax.vmap(partial(jax.random.split, num=5))(keys.ravel())[:, 3:]
+    power = jnp.nanmean(trace * trace, -1)
+    spike_var, chain = power / _RATE, None
+    if relaxed is None:
+        wavelet = jax.vmap(lambda key: jax.random.normal(key, (taps,), trace.dtype))(pairs[:, 0])
+        wavelet = (wavelet / jnp.linalg.norm(wavelet, axis=-1, keepdims=True)).reshape(*keys.shape, taps)
+        noise_var = power / 10
+    else:
+        # A failed trace has NaN here; with finite values stochastic EM reports the trace's own status.
+        finite = partial(jnp.where, ~failed(relaxed.status)[..., None])
+        wavelet, signal = finite(relaxed.params.wavelet, 1), finite(relaxed.signal, 0)
+        noise_var = jnp.nan_to_num(relaxed.params.noise_var)
+        chain = Chain(signal, signal * signal > 9 * noise_var[..., None])
+    params = Params(wavelet, jnp.full_like(power, _RATE), spike_var, _BACKGROUND_SHARE * spike_var, noise_var)
+    return pairs[:, 1].reshape(keys.shape), params, chain

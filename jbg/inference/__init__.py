@@ -1,0 +1,5 @@
+"""Inference with the parameters given: Kalman filter and smoother, Gibbs samplers, and support search."""
+
+from jbg.inference import gibbs, kalman
+
+__all__ = ["gibbs", "kalman"]

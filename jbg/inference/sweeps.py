@@ -1,0 +1,109 @@
+"""One sweep of each of the paper's Gibbs samplers (section 3.1.1), with replicates on the last axis."""
+
+import functools
+import operator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbg.core import arrays, batching, streams
+from jbg.core.compiling import single_kernel
+from jbg.inference import banded, problem
+from jbg.inference.problem import Observed
+from jbg.model import Params, site_variances
+
+
+class Chain(NamedTuple):
+    """A sampler's state. The collapsed sampler draws no amplitudes: its `signal` is a conditional mean."""
+
+    signal: Array
+    spikes: Array
+
+
+class Expected(NamedTuple):
+    """Each site's conditional moments when the sweep visited it. Their averages vary less than the draws'."""
+
+    mean: Array
+    square: Array
+    probability: Array
+
+
+def collapsed(seed: Array, step: Array, chain: Chain, observed: Observed, params: Params) -> tuple[Chain, Expected]:
+    """M1: draw each indicator given the others, with all the amplitudes integrated out."""
+    trace, weights, wavelet, unit = problem.normalise(observed, params.wavelet, params.noise_var)
+    variances = site_variances(chain.spikes, params) / unit / unit
+    others = site_variances(~chain.spikes, params) / unit / unit
+    prior_odds = jnp.where(chain.spikes, -1, 1) * _logit(params.rate)
+    uniform, _ = streams.draws(seed, step, variances.shape[:1], trace.dtype)
+    flips = banded.Flips(others, _logit(uniform) - prior_odds)
+    pivots = banded.eliminate(trace, weights, wavelet, variances)
+    mean, lags, gain = banded.substitute(pivots, variances, 1, flips)
+    probability = jax.nn.sigmoid(jnp.where(chain.spikes, -1, 1) * (gain + prior_odds))
+    expected = Expected(mean * unit, (lags[:, 0] + mean * mean) * unit * unit, probability)
+    return Chain(expected.mean, chain.spikes ^ (gain > flips.thresholds)), expected
+
+
+def joint(seed: Array, step: Array, chain: Chain, observed: Observed, params: Params) -> tuple[Chain, Expected]:
+    """M2, equation (7): draw each indicator and amplitude given all the other amplitudes.
+
+    Sites L apart share no sample, so a sweep is L vector steps, one for each site index modulo L.
+    """
+    trace, weights, wavelet, unit = problem.normalise(observed, params.wavelet, params.noise_var)
+    (sites, width), taps = chain.signal.shape, len(wavelet)
+    blocks = -(-sites // taps)
+    spike_var, background_var = params.spike_var / unit / unit, params.background_var / unit / unit
+
+    def by_colour(values: Array, lead: int, count: int) -> Array:
+        padded = arrays.pad(values, lead, count * taps - len(values) - lead)
+        return padded.reshape(count, taps, width).swapaxes(0, 1)
+
+    signal = chain.signal / unit
+    tail = (blocks + 1) * taps - len(trace) - taps
+    spread = arrays.pad(weights, taps - 1, tail)
+    residual = arrays.pad(weights * (trace - arrays.convolve(signal, wavelet)), taps - 1, tail)
+    d = by_colour(arrays.back_project(weights, wavelet * wavelet), 0, blocks)
+    uniform, normal = streams.draws(seed, step, (taps, blocks), trace.dtype)
+    inputs = (jnp.arange(taps), by_colour(signal, 0, blocks), d, uniform, normal)
+    new, b, p = single_kernel(_visit_colours)(residual, spread, wavelet, spike_var, background_var, params.rate, inputs)
+    t1, t0 = spike_var / (1 + spike_var * d), background_var / (1 + background_var * d)
+    t = t0 + p * (t1 - t0)
+    square = t + (p * t1 * t1 + (1 - p) * t0 * t0) * b * b
+    out = Chain(new * unit, uniform < p), Expected(t * b * unit, square * unit * unit, p)
+    return jax.tree.map(lambda values: values.swapaxes(0, 1).reshape(-1, width)[:sites], out)
+
+
+def _visit_colours(
+    residual: Array, weights: Array, wavelet: Array, spike_var: Array, background_var: Array, rate: Array, inputs: tuple
+) -> tuple[Array, Array, Array]:
+    """Each site's new amplitude, its correlation with the data, and its chance of being a spike."""
+    taps, width = wavelet.shape
+    span, prior_odds = len(residual) - taps + 1, (1 - rate) / rate
+
+    def visit(residual: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+        colour, old, d, uniform, normal = now
+        near = lax.dynamic_slice_in_dim(residual, colour, span, allow_negative_indices=False).reshape(-1, taps, width)
+        b = lax.optimization_barrier(d * old + functools.reduce(operator.add, (near[:, i] * wavelet[i] for i in range(taps))))
+        on, off = 1 + spike_var * d, 1 + background_var * d
+        evidence = (spike_var - background_var) / (on * off) * b * b / 2
+        probability = lax.optimization_barrier(1 / (1 + prior_odds * jnp.sqrt(on / off) * jnp.exp(-jnp.minimum(evidence, 80))))
+        variance = jnp.where(uniform < probability, spike_var, background_var)
+        t = variance / (1 + variance * d)
+        new = lax.optimization_barrier(t * b + jnp.sqrt(t) * normal)
+        w = lax.dynamic_slice_in_dim(weights, colour, span, allow_negative_indices=False).reshape(near.shape)
+        near = lax.optimization_barrier(near + w * (old - new)[:, None] * wavelet).reshape(span, width)
+        return lax.dynamic_update_slice_in_dim(residual, near, colour, 0, allow_negative_indices=False), (new, b, probability)
+
+    return lax.scan(visit, residual, inputs)[1]
+
+
+SWEEPS = {"collapsed": collapsed, "joint": joint}
+
+
+def chunk_width(sampler: str, sites: int, taps: int) -> int:
+    return banded.chunk_width(sites, taps) if sampler == "collapsed" else batching.chunk_width(32 * sites, 32)
+
+
+def _logit(probability: Array) -> Array:
+    return jnp.log(probability / (1 - probability))
