@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_TAPS_A_BLOCK = 32
+from jbg.core.compiling import single_kernel
+
+_TAPS_A_BLOCK = 40
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -26,16 +29,24 @@ def pad(values: Array, before: int, after: int, axis: int = 0) -> Array:
 
 def correlate(values: Array, taps: Array, axis: int = 0) -> Array:
     """out[k] = Σ taps[i] · values[k + i] along `axis`, wherever all the taps fit. Other axes broadcast."""
+    # As its own kernel, so that XLA recomputes neither the input for each tap nor the output for each user.
+    return _correlator(axis)(values, taps)
+
+
+@functools.cache
+def _correlator(axis: int) -> Callable[[Array, Array], Array]:
+    return single_kernel(functools.partial(_correlate, axis=axis))
+
+
+def _correlate(values: Array, taps: Array, axis: int) -> Array:
     width = taps.shape[axis]
     count = values.shape[axis] - width + 1
     if width <= _TAPS_A_BLOCK:
-        # Without the barriers XLA recomputes the input for each tap, and the output for each user.
-        values, taps = lax.optimization_barrier((values, taps))
         terms = (
             lax.slice_in_dim(taps, i, i + 1, axis=axis) * lax.slice_in_dim(values, i, i + count, axis=axis)
             for i in range(width)
         )
-        return lax.optimization_barrier(functools.reduce(operator.add, terms))
+        return functools.reduce(operator.add, terms)
 
     blocks = -(-width // _TAPS_A_BLOCK)
     block = -(-width // blocks)
@@ -115,3 +126,26 @@ def times_log(factor: Array, values: Array) -> Array:
 def nan_where(condition: Array, tree: Any) -> Any:
     """NaN in every leaf where `condition` holds."""
     return jax.tree.map(lambda leaf: jnp.where(condition, jnp.nan, leaf), tree)
+
+
+def largest(values: Array) -> Array:
+    """The maximum of values that are not negative. They order as their bits do, which compare faster."""
+    bits = lax.bitcast_convert_type(values, np.dtype(f"int{8 * values.dtype.itemsize}"))
+    return lax.bitcast_convert_type(jnp.max(bits), values.dtype)
+
+
+def moving_sum(values: Array, reach: int) -> Array:
+    """The sum of each entry and those within `reach` of it, by doubling, so without cancellation."""
+    count, width = len(values), 2 * reach + 1
+    run, total, taken = pad(values, reach, reach), jnp.zeros_like(values), 0
+    for bit in range(width.bit_length()):
+        if width >> bit & 1:
+            total, taken = total + run[taken : taken + count], taken + (1 << bit)
+        run = run[: -(1 << bit)] + run[1 << bit :]
+    return total
+
+
+def lagged_products(long: Array, short: Array) -> Array:
+    """`correlate` for many taps and few outputs: out[k] = Σ short[i] · long[k + i]."""
+    lags = len(long) - len(short) + 1
+    return correlate(pad(long, 0, -lags % 32), short)[:lags]

@@ -1,7 +1,7 @@
 """Turn what users pass into arrays, and name the argument when it is wrong."""
 
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import jax
@@ -68,3 +68,10 @@ def keys(key: Any) -> Array:
     if getattr(key, "dtype", None) == np.uint32 and key.shape[-1:] == (2,):
         return jax.random.wrap_key_data(key)
     raise ValueError(f"key must be a JAX key, such as jax.random.key(0), not {type(key).__name__}")
+
+
+def positive(name: str, value: Any) -> float:
+    """`value` as a float that is finite and above 0."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < np.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}")
+    return float(value)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
@@ -26,15 +27,24 @@ _NEEDS_LIBRARY = ("scatter", "sort", "fft", "cholesky", "triangular_solve", "con
 def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as one kernel where that is possible. `vmap` and `grad` see the plain function.
 
-    It must take every traced value as an argument, and return no argument unchanged.
+    It must take every traced value as an argument.
     """
     plain = jax.jit(function)
 
     @custom_vmap
     def marked(*args: Any) -> Any:
-        if any(map(_needs_library, _equations(plain.trace(*args).jaxpr.jaxpr))):
+        traced = plain.trace(*args)
+        leaves = jax.tree.leaves(args)
+        if any(map(_needs_library, _equations(traced.jaxpr.jaxpr))) or any(leaf.size == 0 for leaf in leaves):
             return plain(*args)
-        return set_xla_metadata(plain(*args), xla_cpu_small_call="true", inlineable="false")
+
+        @jax.jit
+        def kernel(*args: Any) -> Any:
+            # XLA aborts on a marked call with an unused argument, so the arguments are results too.
+            return lax.optimization_barrier((plain(*args), args))
+
+        # It would also fold a constant argument into the kernel, and so leave it unused.
+        return set_xla_metadata(kernel(*lax.optimization_barrier(args)), xla_cpu_small_call="true", inlineable="false")[0]
 
     @marked.def_vmap
     def unmarked(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
@@ -57,8 +67,8 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 def _needs_library(equation: JaxprEqn) -> bool:
     name = equation.primitive.name
     operands: list[Any] = [operand.aval for operand in equation.invars]
-    if name == "dot_general":
+    if name == "dot_general" and max(operand.ndim for operand in operands) > 1:
         return min(operand.ndim for operand in operands) > 1
-    if name.startswith("reduce"):
+    if name.startswith(("reduce", "dot_general")):
         return operands[0].size >= LIBRARY_SIZE
     return name.startswith(_NEEDS_LIBRARY)

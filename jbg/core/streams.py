@@ -5,12 +5,15 @@ JAX's, whose own CPU version is a loop over whole arrays and several times slowe
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
+
+from jbg.core.compiling import single_kernel
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -40,12 +43,15 @@ def draws(seed: Array, step: Array | int, shape: tuple[int, ...], dtype: DTypeLi
 
     Both have 23 random bits, whatever the type, so normal draws end at 5.3 deviations.
     """
-    index = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape + (1,) * (seed.ndim - 1))
-    left, right = words(seed, step, index)
-    # A kernel has one output, so the pair travels as a complex number or it would be generated twice.
-    pair = lax.optimization_barrier(lax.complex(_open_unit(left), _open_unit(right)))
+    pair = single_kernel(partial(_pairs, shape))(seed, step)
     normal = np.float32(math.sqrt(2)) * lax.erf_inv(2 * pair.imag - 1)
-    return lax.optimization_barrier((pair.real.astype(dtype), normal.astype(dtype)))
+    return pair.real.astype(dtype), normal.astype(dtype)
+
+
+def _pairs(shape: tuple[int, ...], seed: Array, step: Array) -> Array:
+    """A loop has one output, so two uniforms travel as a complex number rather than being made twice."""
+    index = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape + (1,) * (seed.ndim - 1))
+    return lax.complex(*map(_open_unit, words(seed, step, index)))
 
 
 def _open_unit(word: Array) -> Array:

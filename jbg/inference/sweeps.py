@@ -32,17 +32,24 @@ class Expected(NamedTuple):
 
 def collapsed(seed: Array, step: Array, chain: Chain, observed: Observed, params: Params) -> tuple[Chain, Expected]:
     """M1: draw each indicator given the others, with all the amplitudes integrated out."""
+    uniform, _ = streams.draws(seed, step, chain.spikes.shape[:1], observed.trace.dtype)
+    return _flip(chain.spikes, observed, params, _logit(uniform))
+
+
+def best_flips(spikes: Array, observed: Observed, params: Params) -> Array:
+    """M1 without chance: each site in turn takes its more probable state."""
+    return _flip(spikes, observed, params, jnp.zeros(spikes.shape, observed.trace.dtype))[0].spikes
+
+
+def _flip(spikes: Array, observed: Observed, params: Params, least_log_odds: Array) -> tuple[Chain, Expected]:
     trace, weights, wavelet, unit = problem.normalise(observed, params.wavelet, params.noise_var)
-    variances = site_variances(chain.spikes, params) / unit / unit
-    others = site_variances(~chain.spikes, params) / unit / unit
-    prior_odds = jnp.where(chain.spikes, -1, 1) * _logit(params.rate)
-    uniform, _ = streams.draws(seed, step, variances.shape[:1], trace.dtype)
-    flips = banded.Flips(others, _logit(uniform) - prior_odds)
-    pivots = banded.eliminate(trace, weights, wavelet, variances)
-    mean, lags, gain = banded.substitute(pivots, variances, 1, flips)
-    probability = jax.nn.sigmoid(jnp.where(chain.spikes, -1, 1) * (gain + prior_odds))
+    variances, others = (site_variances(state, params) / unit / unit for state in (spikes, ~spikes))
+    prior_odds = jnp.where(spikes, -1, 1) * _logit(params.rate)
+    flips = banded.Flips(others, least_log_odds - prior_odds)
+    mean, lags, gain = banded.substitute(banded.eliminate(trace, weights, wavelet, variances), variances, 1, flips)
+    probability = jax.nn.sigmoid(jnp.where(spikes, -1, 1) * (gain + prior_odds))
     expected = Expected(mean * unit, (lags[:, 0] + mean * mean) * unit * unit, probability)
-    return Chain(expected.mean, chain.spikes ^ (gain > flips.thresholds)), expected
+    return Chain(expected.mean, spikes ^ (gain > flips.thresholds)), expected
 
 
 def joint(seed: Array, step: Array, chain: Chain, observed: Observed, params: Params) -> tuple[Chain, Expected]:

@@ -1,0 +1,53 @@
+"""Wavelets for the blind search to start from: fresh ones from the data, and variations on its best."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbg.core import arrays
+
+
+def energetic_windows(values: Array, taps: int, count: int) -> Array:
+    """Where the `count` most energetic windows start, each at least half a window from the others."""
+    energy = arrays.correlate(arrays.pad(values * values, 0, taps - 1), jnp.ones(taps, values.dtype))
+    index = jnp.arange(len(energy))
+
+    def take(energy: Array, _: None) -> tuple[Array, Array]:
+        start = jnp.argmax(energy)
+        return jnp.where(jnp.abs(index - start) <= taps // 2, -1, energy), start
+
+    return lax.scan(take, energy, length=count)[1]
+
+
+def zero_phase(values: Array, taps: int) -> Array:
+    """The centred wavelet with the data's amplitude spectrum, less the noise floor."""
+    lags = arrays.lagged_products(arrays.pad(values, 0, taps - 1), values)
+    taper = jnp.cos(jnp.pi / 2 * jnp.arange(taps, dtype=values.dtype) / taps) ** 2
+    power = 2 * jnp.fft.rfft(lags * taper, 4 * taps).real - lags[0]
+    wavelet = jnp.fft.irfft(jnp.sqrt(jnp.maximum(power - jnp.min(power), 0)), 4 * taps)
+    return jnp.roll(wavelet, taps // 2)[:taps]
+
+
+def turned(wavelet: Array, delay: Array, phase: Array) -> Array:
+    """The wavelet at unit energy, delayed by any fraction of a sample and rotated by a constant phase."""
+    taps = len(wavelet)
+    frequency = jnp.pi * jnp.arange(2 * taps + 1, dtype=wavelet.dtype) / (2 * taps)
+    moved = jnp.fft.irfft(jnp.fft.rfft(wavelet, 4 * taps) * jnp.exp(1j * (phase - frequency * delay)), 4 * taps)[:taps]
+    moved = jnp.where(jnp.any(moved != 0), moved, jnp.arange(taps) == taps // 2)
+    return moved / jnp.sqrt(jnp.sum(moved * moved))
+
+
+def stacked(values: Array, signal: Array) -> Array:
+    """The data around the spikes, added up by amplitude, over the stretch that holds the most energy."""
+    taps = len(signal) - len(values) + 1
+    margin = taps // 2
+    wide = arrays.lagged_products(arrays.pad(values, taps - 1 + margin, taps - 1 + margin), signal)
+    return lax.dynamic_slice_in_dim(wide, energetic_windows(wide, taps, 1)[0], taps)
+
+
+def strongest(signal: Array, count: Array) -> Array:
+    """The signal with only its `count` largest spikes."""
+
+    def take(_: Array, rest: Array) -> Array:
+        return jnp.where(jnp.arange(len(rest)) == jnp.argmax(jnp.abs(rest)), 0, rest)
+
+    return signal - lax.fori_loop(0, count, take, signal)
