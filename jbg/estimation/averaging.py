@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg.core import arrays, streams
-from jbg.estimation import annealing
-from jbg.estimation.annealing import Plan, State
-from jbg.estimation.noise import MOST_ORDER
+from jbg.estimation import annealing, full_model
+from jbg.estimation.annealing import Plan
+from jbg.estimation.full_model import State
 from jbg.estimation.search import K
 from jbg.estimation.tally import Tally
 from jbg.inference.problem import Observed
@@ -27,29 +27,30 @@ class Averaged(NamedTuple):
 def average(rules: Rules, key: Array, observed: Observed, wavelet: Array, effort: Array, spikeless: Array) -> Averaged:
     """`spikeless` says that the search for the wavelet found no evidence of spikes."""
     data, seed = jax.tree.map(lambda values: values[None], observed), streams.seed_of(key)
-    null = annealing.blank(data, wavelet, jnp.int32(MOST_ORDER))
+    blank = full_model.blank(data, wavelet)
     draws = jnp.ceil(_DRAWS * effort).astype(jnp.int32)
 
-    def attempt(carry: tuple[State, Array], run: Array) -> tuple[tuple[State, Array], tuple[Tally, Array]]:
-        best, top = carry
-        coloured = jnp.where(run < 2, run == 1, best.colour.order > 0)
-        state = arrays.select(run == 2, best, annealing.blank(data, wavelet, coloured * MOST_ORDER))
-        plan = Plan(coloured, K("COOL2", 1.1) ** (1 / effort), K("SETTLE2", 15), jnp.where(run < 2, 0, draws))
-        state, tally = annealing.run(rules, False, data, seed, run, state, plan)
-        value = annealing.score(data, state)
-        return (arrays.select(value > top, state, best), jnp.maximum(value, top)), (tally, value)
+    def attempt(carry: tuple[State, Array, Array], run: Array) -> tuple[tuple[State, Array, Array], tuple]:
+        # In turn: noise alone, tame noise, unruly noise, then the better kind from its end and from scratch.
+        best, top, best_is_unruly = carry
+        unruly = jnp.where(run < 3, run != 1, best_is_unruly)
+        cooling = K("COOL2", 1.1) ** (1 / effort)
+        plan = Plan(run == 0, unruly, cooling, K("SETTLE2", 15), jnp.where(run < 3, 0, draws))
+        state, tally = annealing.run(rules, False, data, seed, run, arrays.select(run == 3, best, blank), plan)
+        value = full_model.score(data, state)
+        return arrays.select((run > 0) & (value > top), (state, value, unruly), carry), (tally, value)
 
-    start = (null, jnp.array(-jnp.inf, wavelet.dtype))
-    (best, top), (tallies, values) = lax.scan(attempt, start, jnp.arange(4, dtype=jnp.int32))
-    chains = jax.tree.map(lambda total: total[2:] / draws, tallies)
+    start = (blank, jnp.array(-jnp.inf, wavelet.dtype), jnp.array(False))
+    (best, top, _), (tallies, values) = lax.scan(attempt, start, jnp.arange(5, dtype=jnp.int32))
+    chains = jax.tree.map(lambda total: total[3:] / draws, tallies)
     mean = jax.tree.map(lambda total: jnp.mean(total, 0), chains)
-    spikeless |= ~(top > annealing.score(data, null) + annealing.EVIDENCE)
+    spikeless |= ~(top > values[0] + full_model.EVIDENCE)
     apart = jnp.sum((chains.signal[0] - chains.signal[1]) ** 2) > 0.1 * jnp.sum(mean.signal_square)
-    capped = best.contrast >= annealing.most_contrast(wavelet.dtype)
+    capped = best.contrast >= full_model.most_contrast(wavelet.dtype)
     status = arrays.first_status(
         (spikeless, Status.NO_SPIKES),
         (capped & (wavelet.dtype == jnp.float32), Status.PRECISION_LIMITED),
         (apart, Status.DISAGREEMENT),
     )
-    quiet = annealing.tally(rules, null._replace(rate=0 * null.rate, spike_var=0 * null.rate))
+    quiet = jax.tree.map(lambda total: total[0], tallies)._replace(rate=jnp.zeros_like(top), spike_var=jnp.zeros_like(top))
     return Averaged(arrays.select(spikeless, quiet, mean), status)

@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from jbg.core import arrays
 
+import os
+K = lambda name, default: eval(os.environ.get(name, repr(default)))
 MOST_ORDER = 8
 _DRIFT_REACH = 5  # blocks, either way
 
@@ -96,3 +98,21 @@ def fit_baseline(residual: Array, weights: Array, taps: int, slow_power: Array) 
     place = (jnp.arange(block, dtype=residual.dtype) + 0.5) / block - 0.5
     drift = level[..., None] + jnp.abs(place) * (jnp.where(place < 0, before, after) - level[..., None])
     return constant + jnp.where(drifts, drift.reshape(rows, -1)[:, :length], 0), jnp.where(drifts, freedom, 0)
+
+
+def fit_levels(innovations: Array, usable: Array, taps: int, calm_var: Array) -> tuple[Array, Array]:
+    """Each sample's relative precision, and what that freedom adds to −2 ln p.
+
+    Each row has its own noise level. Where the innovations stand well above `calm_var` for a stretch, as in
+    a burst of interference or an echo whose shape is a little off, the samples count for that much less.
+    """
+    squares, levels = usable * innovations**2, jnp.ones((1, 1), innovations.dtype)
+    if len(squares) > 1:
+        typical = jnp.sum(squares) / jnp.sum(usable)
+        variances = jnp.maximum((jnp.sum(squares, 1) + 8 * typical) / (jnp.sum(usable, 1) + 8), typical / 100)
+        levels = (jnp.exp(jnp.mean(jnp.log(variances))) / variances)[:, None]
+    reach = max(taps // K("BR", 4), 8)
+    local = arrays.moving_sum((levels * squares).ravel(), reach).reshape(squares.shape) / (2 * reach + 1)
+    excess = jnp.clip(local / calm_var - K("BT", 2), 0, 1e4)
+    cost = jnp.sum(usable * jnp.minimum(excess, 1)) / (2 * reach + 1) * 2 * jnp.log(jnp.sum(usable))
+    return levels / (1 + K("BS", 1) * excess), cost

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg.core import arrays, streams
-from jbg.estimation import annealing, starts, student_t
-from jbg.estimation.annealing import Plan, State
-from jbg.estimation.noise import MOST_ORDER
+from jbg.estimation import annealing, full_model, starts, student_t
+from jbg.estimation.annealing import Plan
+from jbg.estimation.full_model import State
 from jbg.inference.problem import Observed
 from jbg.inference.window import Rules
 from jbg.status import Status
@@ -63,54 +63,61 @@ class Found(NamedTuple):
     log: Array
 
 
+class _Run(NamedTuple):
+    state: State
+    score: Array
+    unruly: Array
+
+
 def find_wavelet(rules: Rules, taps: int, key: Array, data: Observed, effort: Array) -> Found:
     seed, dtype = streams.seed_of(key), data.trace.dtype
-    table = jax.tree.map(lambda *column: jnp.array(column), *(_FRESH + _VARIED))
-    fresh, varied = len(_FRESH), len(_VARIED)
-    null = annealing.blank(data, jnp.eye(taps, dtype=dtype)[0], jnp.int32(MOST_ORDER))
-    values = annealing.centred(data, null)
-    windows = jnp.stack([starts.energetic_windows(v, taps, _WINDOWS) for v in (values, null.innovations)])
-    spectral = starts.zero_phase(values, taps)
+    table = jax.tree.map(lambda *column: jnp.array(column), Start(B, coloured=True), *_FRESH, *_VARIED)
+    fresh, varied = 1 + len(_FRESH), len(_VARIED)
 
-    def first_wavelet(start: Start, best: State) -> Array:
+    def first_wavelet(start: Start, best: State, null: State) -> Array:
+        values = full_model.centred(data, null)
+
         def window() -> Array:
-            place = windows[start.coloured.astype(int), start.k % _WINDOWS]
-            return lax.dynamic_slice_in_dim(arrays.pad(values, 0, taps), place, taps)
+            place = starts.energetic_window(jnp.where(start.coloured, null.innovations, values), taps, start.k)
+            wavelet = lax.dynamic_slice_in_dim(arrays.pad(values, 0, taps), place, taps)
+            return lax.cond(start.source == Source.RELAXED, relaxed, lambda wavelet: wavelet, wavelet) if K("ST", 1) else wavelet
 
-        def relaxed() -> Array:
-            flat = Observed(values, null.weights)
-            return student_t.iterate(flat, student_t.start_from(starts.turned(window(), 0, 0), flat), 10).params.wavelet
+        def relaxed(wavelet: Array) -> Array:
+            flat = Observed(values, data.weights.ravel())
+            return student_t.iterate(flat, student_t.start_from(wavelet, flat), 10, ("alpha",)).params.wavelet
 
         def pruned() -> Array:
-            return starts.stacked(annealing.centred(data, best), starts.strongest(best.signal, start.k))
+            return starts.stacked(full_model.centred(data, best), starts.strongest(best.signal, start.k))
 
-        base = lax.switch(start.source, [window, relaxed, lambda: spectral, lambda: best.wavelet, pruned])
-        return starts.turned(base, start.delay.astype(dtype), math.pi * start.phase.astype(dtype))
-
-    def attempt(carry: tuple) -> tuple:
-        run, row, best, top, idle, log = carry
-        start = jax.tree.map(lambda column: column[row], table)
-        coloured = jnp.where(row < fresh, start.coloured, best.colour.order > 0)
-        wavelet = first_wavelet(start, best)
+        sources = [window, lambda: starts.zero_phase(values, taps), lambda: best.wavelet, pruned]
+        base = lax.switch(jnp.maximum(start.source - 1, 0), sources)
+        wavelet = starts.turned(base, start.delay.astype(dtype), math.pi * start.phase.astype(dtype))
         if rules.positive:
             wavelet *= jnp.where(jnp.sum(arrays.correlate(arrays.pad(values, 0, taps), wavelet) ** 3) < 0, -1, 1)
-        plan = Plan(coloured, K("COOL", 1.4), K("SETTLE", 10), 0)
-        state = annealing.run(rules, True, data, seed, run, annealing.blank(data, wavelet, coloured * MOST_ORDER), plan)[0]
-        value = annealing.score(data, state) - _wavelet_cost(state)
-        better = value > top + _MARGIN
-        log = log.at[run].set(jnp.array([row, value, jnp.sum(state.signal != 0), state.colour.order], dtype))
-        idle = jnp.where((value > top + 3) | (row < fresh), 0, idle + 1)
+        return wavelet
+
+    def attempt(carry: tuple) -> tuple:
+        number, row, best, null, idle, log = carry
+        start = jax.tree.map(lambda column: column[row], table)
+        unruly = jnp.where(row < fresh, start.coloured, best.unruly)
+        plan = Plan(number == 0, unruly, jnp.asarray(K("COOL", 1.4), dtype), K("SETTLE", 10), 0)
+        state = full_model.blank(data, first_wavelet(start, best.state, null.state))
+        state, _ = annealing.run(rules, True, data, seed, number, state, plan)
+        run = _Run(state, full_model.score(data, state) - _wavelet_cost(state), unruly)
+        log = log.at[number].set(jnp.array([row, run.score, jnp.sum(state.signal != 0), state.colour.order], dtype))
+        idle = jnp.where((run.score > best.score + 3) | (row < fresh), 0, idle + 1)
+        best = arrays.select((number > 0) & (run.score > best.score + _MARGIN), run, best)
         row = jnp.where(row + 1 == fresh + varied, fresh, row + 1)
-        return run + 1, row, arrays.select(better, state, best), jnp.where(better, value, top), idle, log
+        return number + 1, row, best, arrays.select(number == 0, run, null), idle, log
 
     def unfinished(carry: tuple) -> Array:
         return (carry[4] < varied) & (carry[0] < fresh + 4 * varied)
 
     zero = jnp.int32(0)
-    _, _, best, top, _, log = lax.while_loop(unfinished, attempt, (zero, zero, null, jnp.array(-jnp.inf, dtype), zero, jnp.zeros((100, 4), dtype)))
-    nothing = annealing.score(data, null)
-    status = arrays.first_status((~(top > nothing + annealing.EVIDENCE), Status.NO_SPIKES))
-    return Found(best.wavelet, status, log.at[-1].set(nothing))
+    none = _Run(full_model.blank(data, jnp.eye(taps, dtype=dtype)[0]), jnp.array(-jnp.inf, dtype), jnp.array(False))
+    _, _, best, null, _, log = lax.while_loop(unfinished, attempt, (zero, zero, none, none, zero, jnp.zeros((100, 4), dtype)))
+    status = arrays.first_status((~(best.score > null.score + full_model.EVIDENCE), Status.NO_SPIKES))
+    return Found(best.state.wavelet, status, log)
 
 
 def _wavelet_cost(state: State) -> Array:

@@ -6,16 +6,15 @@ from jax import Array, lax
 from jbg.core import arrays
 
 
-def energetic_windows(values: Array, taps: int, count: int) -> Array:
-    """Where the `count` most energetic windows start, each at least half a window from the others."""
+def energetic_window(values: Array, taps: int, rank: Array | int = 0) -> Array:
+    """Where the most energetic window starts, after `rank` better ones and their surroundings are set aside."""
     energy = arrays.correlate(arrays.pad(values * values, 0, taps - 1), jnp.ones(taps, values.dtype))
     index = jnp.arange(len(energy))
 
-    def take(energy: Array, _: None) -> tuple[Array, Array]:
-        start = jnp.argmax(energy)
-        return jnp.where(jnp.abs(index - start) <= taps // 2, -1, energy), start
+    def set_aside(_: Array, energy: Array) -> Array:
+        return jnp.where(jnp.abs(index - jnp.argmax(energy)) <= taps // 2, -1, energy)
 
-    return lax.scan(take, energy, length=count)[1]
+    return jnp.argmax(lax.fori_loop(0, rank, set_aside, energy))
 
 
 def zero_phase(values: Array, taps: int) -> Array:
@@ -41,7 +40,7 @@ def stacked(values: Array, signal: Array) -> Array:
     taps = len(signal) - len(values) + 1
     margin = taps // 2
     wide = arrays.lagged_products(arrays.pad(values, taps - 1 + margin, taps - 1 + margin), signal)
-    return lax.dynamic_slice_in_dim(wide, energetic_windows(wide, taps, 1)[0], taps)
+    return lax.dynamic_slice_in_dim(wide, energetic_window(wide, taps), taps)
 
 
 def strongest(signal: Array, count: Array) -> Array:

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbg.core import arrays
-from jbg.inference.window import ARRIVAL_SPREAD
+from jbg.estimation.full_model import State
+from jbg.inference.window import ARRIVAL_SPREAD, Rules
 
 
 class Arrivals(NamedTuple):
@@ -35,7 +36,14 @@ class Tally(NamedTuple):
     noise_var: Array
 
 
-def arrivals(signal: Array, wavelet: Array, always_join: bool) -> Arrivals:
+def tally(rules: Rules, state: State) -> Tally:
+    signal = state.signal
+    found = _arrivals(signal, state.wavelet, (rules.min_distance or 0) > 1)
+    noise_model = (state.baseline, state.colour.whitener, state.rate, state.spike_var, state.colour.variance)
+    return Tally(signal, signal * signal, (signal != 0).astype(signal.dtype), found, *noise_model)
+
+
+def _arrivals(signal: Array, wavelet: Array, always_join: bool) -> Arrivals:
     """The arrivals of one draw, for a wavelet of unit energy.
 
     Under a rough wavelet, adjacent spikes are told apart easily, and are not joined unless asked.
