@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jbg.core import arrays, batching, checks
 from jbg.estimation import averaging, cleaning, excerpt, search
+from jbg.estimation.search import Learned
 from jbg.estimation.tally import Arrivals
 from jbg.inference.window import Rules
 from jbg.limits import MOST_SAMPLES, MOST_TAPS
@@ -35,13 +36,6 @@ class Fit(NamedTuple):
     params: Params
     noise_ar: Array
     arrivals: Arrivals
-    status: Array
-
-
-class Learned(NamedTuple):
-    """A wavelet of unit energy, and the search's advice about it."""
-
-    wavelet: Array
     status: Array
 
 
@@ -88,7 +82,7 @@ def deconvolve(
     gather = bool(shared) and wavelet is None and len(shape) > 0
 
     def solve(keys: Array, traces: Any, wavelet: Any) -> Fit:
-        traces, offset, unit = _within_precision(traces)
+        traces, offset = _within_precision(traces)
         if wavelet is None:
             learned = learn_wavelet(keys, traces, taps, rules, effort, gather)
         else:
@@ -106,17 +100,17 @@ def checked_rules(positive: bool, min_distance: int | None) -> Rules:
     return Rules(bool(positive), None if min_distance is None else checks.whole("min_distance", min_distance, 0))
 
 
-def _within_precision(traces: Any) -> tuple[Array, Any, Any]:
+def _within_precision(traces: Any) -> tuple[Array, Any]:
     """Traces as floats, less any offset that would swamp their detail once they are rounded to float32."""
     if isinstance(traces, Array):
-        return checks.floats("traces", traces), 0.0, 1.0
+        return checks.floats("traces", traces), 0.0
     dtype = checks.floats("traces", traces.ravel()[:1]).dtype
     if traces.dtype == dtype:
-        return jnp.asarray(traces), 0.0, 1.0
+        return jnp.asarray(traces), 0.0
     high, low = (extreme.reduce(traces, -1).astype(float) for extreme in (np.fmax, np.fmin))
     with np.errstate(invalid="ignore"):
         offset = np.where(np.abs(high + low) > 16 * (high - low), (high + low) / 2, 0)
-    return jnp.asarray(traces - offset[..., None], dtype), offset.astype(dtype), 1.0
+    return jnp.asarray(traces - offset[..., None], dtype), offset.astype(dtype)
 
 
 def _again_in_float64(fit: Fit, solve: Any, keys: Array, traces: Any, wavelet: Any, gather: bool) -> Fit:
@@ -159,7 +153,7 @@ def learn_wavelet(keys: Array, traces: Array, taps: int, rules: Rules, effort: f
         # Dead traces count for nothing, unless there are no others.
         counts = (cleaned.status == 0) | jnp.all(cleaned.status != 0)
         data = excerpt.excerpt(jax.tree.map(lambda values: values * counts[:, None], cleaned.observed), taps)
-        wavelet, status, _ = search.find_wavelet(rules, taps, jax.random.fold_in(key, _SEARCH_STREAM), data, effort)
+        wavelet, status = search.find_wavelet(rules, taps, jax.random.fold_in(key, _SEARCH_STREAM), data, effort)
         return Learned(wavelet if rules.positive else wavelet * jnp.sign(wavelet[jnp.argmax(jnp.abs(wavelet))]), status)
 
     kernel = _serial(learn, math.prod(traces.shape[-2:]), taps)
@@ -194,7 +188,7 @@ def _apply(rules: Rules, key: Array, trace: Array, learned: Learned, effort: Arr
     unit_wavelet = jnp.where(usable, wavelet / norm, taps**-0.5)
     mean, advice = averaging.average(rules, key, cleaned.observed, unit_wavelet, effort, learned.status == Status.NO_SPIKES)
     status = arrays.first_status(
-        (cleaned.status != 0, cleaned.status), (~usable, Status.BAD_PARAMETERS), (advice != 0, advice), (True, learned.status)
+        (cleaned.status != 0, cleaned.status), (~usable, Status.BAD_PARAMETERS), (learned.status == Status.PRECISION_LIMITED, learned.status), (advice != 0, advice), (True, learned.status)
     )
     origin = jnp.where(origin < 0, jnp.argmax(jnp.abs(wavelet)).astype(jnp.int32), origin)
     size = cleaned.scale / norm

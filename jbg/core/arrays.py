@@ -149,3 +149,20 @@ def lagged_products(long: Array, short: Array) -> Array:
     """`correlate` for many taps and few outputs: out[k] = Σ short[i] · long[k + i]."""
     lags = len(long) - len(short) + 1
     return correlate(pad(long, 0, -lags % 32), short)[:lags]
+
+
+def fold(combine: Callable[[Array, Array], Array], values: Array) -> Array:
+    """Reduce the first axis as a tree of elementwise steps, which XLA vectorises over the other axes.
+
+    The tree also keeps a float32 sum of 10⁷ terms accurate.
+    """
+    while len(values) > 1:
+        parts = min(len(values), 8)
+        size = len(values) // parts
+        folded = functools.reduce(combine, (values[part * size : (part + 1) * size] for part in range(parts)))
+        values = jnp.concatenate([folded, values[parts * size :]])
+    return values[0]
+
+
+def total(values: Array) -> Array:
+    return fold(jnp.add, values)

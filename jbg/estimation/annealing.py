@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     empty: Array
     unruly: Array
     cooling: Array
-    settling: int
+    settling: Any
     draws: Any
 
 

@@ -10,7 +10,7 @@ from jbg.core import arrays, streams
 from jbg.estimation import annealing, full_model
 from jbg.estimation.annealing import Plan
 from jbg.estimation.full_model import State
-from jbg.estimation.search import K
+from jbg.estimation.noise import K
 from jbg.estimation.tally import Tally
 from jbg.inference.problem import Observed
 from jbg.inference.window import Rules
@@ -38,18 +38,18 @@ def average(rules: Rules, key: Array, observed: Observed, wavelet: Array, effort
         plan = Plan(run == 0, unruly, cooling, K("SETTLE2", 15), jnp.where(run < 3, 0, draws))
         state, tally = annealing.run(rules, False, data, seed, run, arrays.select(run == 3, best, blank), plan)
         value = full_model.score(data, state)
-        return arrays.select((run > 0) & (value > top), (state, value, unruly), carry), (tally, value)
+        return arrays.select((run > 0) & (value > top), (state, value, unruly), carry), (tally, value, full_model.needs_float64(state))
 
     start = (blank, jnp.array(-jnp.inf, wavelet.dtype), jnp.array(False))
-    (best, top, _), (tallies, values) = lax.scan(attempt, start, jnp.arange(5, dtype=jnp.int32))
+    (_, top, _), (tallies, values, capped) = lax.scan(attempt, start, jnp.arange(5, dtype=jnp.int32))
     chains = jax.tree.map(lambda total: total[3:] / draws, tallies)
     mean = jax.tree.map(lambda total: jnp.mean(total, 0), chains)
-    spikeless |= ~(top > values[0] + full_model.EVIDENCE)
+    # Noise held above its estimate lowers the score, which then says nothing against the spikes.
+    spikeless |= ~(top > values[0] + full_model.EVIDENCE) & ~jnp.any(capped)
     apart = jnp.sum((chains.signal[0] - chains.signal[1]) ** 2) > 0.1 * jnp.sum(mean.signal_square)
-    capped = best.contrast >= full_model.most_contrast(wavelet.dtype)
     status = arrays.first_status(
+        (jnp.any(capped), Status.PRECISION_LIMITED),
         (spikeless, Status.NO_SPIKES),
-        (capped & (wavelet.dtype == jnp.float32), Status.PRECISION_LIMITED),
         (apart, Status.DISAGREEMENT),
     )
     quiet = jax.tree.map(lambda total: total[0], tallies)._replace(rate=jnp.zeros_like(top), spike_var=jnp.zeros_like(top))

@@ -42,7 +42,11 @@ class State(NamedTuple):
 
 def most_contrast(dtype: jnp.dtype) -> float:
     """Past this, rounding decides which spikes are needed."""
-    return 1e5 if dtype == jnp.float32 else 1e11
+    return 1e5 if dtype == jnp.float32 else 1e9
+
+
+def needs_float64(state: State) -> Array:
+    return (state.contrast >= most_contrast(state.contrast.dtype)) & (state.contrast.dtype == jnp.float32)
 
 
 def blank(data: Observed, wavelet: Array) -> State:
@@ -64,10 +68,9 @@ def centred(data: Observed, state: State) -> Array:
 
 def score(data: Observed, state: State) -> Array:
     """The generalized marginal likelihood ln p(y, q), less the price of the noise model's freedom."""
-    variance = jnp.maximum(state.colour.variance, strength(state) / most_contrast(state.rate.dtype))
     whitened = noise.whiten(centred(data, state), state.colour.whitener)
     spikes = arrays.pad(state.signal != 0, MOST_ORDER, 0)
-    params = Params(state.whitened, state.rate, state.spike_var, 0.0, variance)
+    params = Params(state.whitened, state.rate, state.spike_var, 0.0, _noise_var(state))
     # Sites that touch no sample are not part of the model.
     absent = (len(spikes) - _site_count(data, state)) * jnp.log1p(-state.rate)
     return gml.log_joint(whitened, spikes, params, state.weights * state.colour.usable) - absent - state.cost / 2
@@ -114,6 +117,15 @@ def with_better_wavelet(data: Observed, state: State) -> State:
     wavelet = state.wavelet + arrays.divide(jnp.sum(gradient * direction), curvature) * direction
     norm = jnp.sqrt(jnp.sum(wavelet * wavelet))
     return state._replace(wavelet=wavelet / norm, signal=state.signal * norm)
+
+
+def wavelet_information(data: Observed, state: State) -> Array:
+    """The precision of the taps given the spikes, as a Toeplitz matrix."""
+    return single_kernel(_normal_equations)(data, state)[0] / _noise_var(state)
+
+
+def _noise_var(state: State) -> Array:
+    return jnp.maximum(state.colour.variance, strength(state) / most_contrast(state.rate.dtype))
 
 
 def _normal_equations(data: Observed, state: State) -> tuple[Array, Array, Array]:

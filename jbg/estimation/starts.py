@@ -50,3 +50,8 @@ def strongest(signal: Array, count: Array) -> Array:
         return jnp.where(jnp.arange(len(rest)) == jnp.argmax(jnp.abs(rest)), 0, rest)
 
     return signal - lax.fori_loop(0, count, take, signal)
+
+
+def likeness(left: Array, right: Array) -> Array:
+    """The greatest correlation of two wavelets of unit energy, over sign and shift."""
+    return jnp.max(jnp.abs(arrays.back_project(left, right)))

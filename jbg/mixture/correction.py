@@ -1,0 +1,98 @@
+"""MGML without its asymptotic bias: the parameters whose MGML limit is the estimate.
+
+The limit map is one to one, since 1, v, P(z² ≥ T | v) and E[z²; z² ≥ T | v] are a Chebyshev system in the
+variance v. It is not onto, so an estimate may have no inverse.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbg.core import arrays, checks, roots
+from jbg.mixture import limits, model, tails
+from jbg.mixture.generalized import mgml
+from jbg.mixture.model import Estimate, Params
+from jbg.status import Status, failed
+
+_MOST_STEPS = 100
+_MOST_SPREAD = 5.0  # the standard error of logit(rate) or ln(spike_var / noise_var) that is still of use
+
+
+def corrected_mgml(z: Any) -> Estimate:
+    """A consistent estimator at about the cost of MGML.
+
+    The status is NO_ESTIMATE where MGML's estimate has no inverse, as when it finds no spike, and
+    ILL_CONDITIONED where inverting would magnify its sampling error past use.
+    """
+    return _corrected(checks.floats("z", z, 1))
+
+
+def invert_limit(params: Params) -> Estimate:
+    """The inverse of `mgml_limit`."""
+    return limits.on_params(_exact_inverse, model.checked_params(params))
+
+
+@jax.jit
+def _corrected(z: Array) -> Estimate:
+    biased = mgml(z)
+    found = limits.on_params(partial(_inverse, z.shape[-1]), biased.params)
+    return found._replace(status=jnp.where(failed(biased.status), biased.status, found.status))
+
+
+def _exact_inverse(params: Params) -> Estimate:
+    return _inverse(1e-4 / float(jnp.finfo(params.rate.dtype).eps) ** 2, params)
+
+
+def _at(point: Array) -> Params:
+    """The mixture of unit power with this logit(rate) and ln(spike_var / noise_var)."""
+    rate, ratio = jax.nn.sigmoid(point[0]), jnp.exp(point[1])
+    noise_var = 1 / (1 + rate * ratio)
+    return Params(rate, ratio * noise_var, noise_var)
+
+
+def _mismatch(point: Array, target: Array) -> Array:
+    """How far the classes that `point` has at the target's threshold are from the target's own."""
+    wanted = _at(target)
+    (_, rest, wide_var, narrow_var), log_rate = tails.divide_at(model.decision_threshold(wanted), _at(point))
+    return jnp.stack([log_rate - jnp.log(rest) - target[0], jnp.log(wide_var / narrow_var) - jax.nn.softplus(target[1])])
+
+
+def _newton(target: Array) -> tuple[Array, Array]:
+    tolerance = 100 * jnp.finfo(target.dtype).eps * (1 + jnp.max(jnp.abs(target), 0))
+
+    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, point, done = carry
+        value, matrix = roots.jacobian(lambda point: _mismatch(point, target), point)
+        move = -roots.solve(matrix, value)
+        point = jnp.where(done, point, point + move / jnp.maximum(jnp.max(jnp.abs(move), 0), 1))
+        return count + 1, point, done | (jnp.max(jnp.abs(value), 0) < tolerance)
+
+    def unfinished(carry: tuple[Array, ...]) -> Array:
+        return jnp.any(~carry[2] & (jnp.max(jnp.abs(carry[1]), 0) < 60)) & (carry[0] < _MOST_STEPS)
+
+    return lax.while_loop(unfinished, step, (jnp.int32(0), target, jnp.zeros(target.shape[1:], bool)))[1:]
+
+
+def _inverse(samples: float, biased: Params) -> Estimate:
+    standard, status = limits.standardised(biased)
+    # No mixture has a class below T whose mean square reaches T / 3.
+    possible = (status == 0) & (model.decision_threshold(lax.stop_gradient(standard)) > 3)
+    harmless = jnp.array([[-2.5], [4.8]], standard.rate.dtype)
+    target = jnp.where(possible, jnp.stack([jax.scipy.special.logit(standard.rate), jnp.log(standard.spike_var)]), harmless)
+    point, solved = _newton(lax.stop_gradient(target))
+    point, target = jnp.where(solved, point, harmless), jnp.where(solved, target, harmless)
+
+    held = lax.stop_gradient(target)
+    matrix = roots.jacobian(lambda point: _mismatch(point, held), point)[1]
+    pull = roots.jacobian(lambda target: _mismatch(point, target), held)[1]
+    magnification = jnp.sqrt(sum(jnp.sum(roots.solve(matrix, pull[:, k]) ** 2, 0) for k in range(2)))
+    status = arrays.first_status(
+        (failed(status), status),
+        (~(possible & solved), Status.NO_ESTIMATE),
+        (~(magnification < _MOST_SPREAD * jnp.sqrt(samples * standard.rate)), Status.ILL_CONDITIONED),
+    )
+    found = model.rescaled(_at(roots.implicit(_mismatch, point, target)), jnp.sqrt(model.power(standard)))
+    return limits.estimate(biased, found, model.decision_threshold(found), status)

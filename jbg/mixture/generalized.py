@@ -1,0 +1,123 @@
+"""The estimators that classify each sample: MGML, and the GL estimator that Figure 3 compares it with."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbg.core import arrays, checks
+from jbg.mixture import model, splitting
+from jbg.mixture.model import Classified, Params
+from jbg.status import Status, failed
+
+
+class Classes(NamedTuple):
+    """The share of samples in each class, and their mean squares."""
+
+    rate: Array
+    rest: Array
+    wide_var: Array
+    narrow_var: Array
+
+
+def mgml(z: Any, min_spikes: int = 0) -> Classified:
+    """The exact maximum of the generalized marginal likelihood, over N_e = `min_spikes`..N − 1.
+
+    0 gives the global maximum, of section 2.4.2, and 1 the range of section 4.1. Derivatives hold the
+    spikes fixed.
+    """
+    return _on_samples(_mgml, checks.floats("z", z, 1), checks.whole("min_spikes", min_spikes, 0, 1))
+
+
+def gl(z: Any) -> Classified:
+    """A local maximum of the joint likelihood, amplitudes included, which has no global one.
+
+    It alternates the parameters and the threshold, from MGML's spikes with `min_spikes=1`. The status is
+    NO_ESTIMATE if that runs to no spikes or to all.
+    """
+    return _on_samples(_gl, checks.floats("z", z, 1), 1)
+
+
+def mgml_params(classes: Classes) -> Params:
+    """Equations (2) to (4), or (12) in the limit."""
+    spike_var = jnp.where(classes.rate > 0, jnp.maximum(classes.wide_var - classes.narrow_var, 0), 0)
+    return Params(classes.rate, spike_var, classes.narrow_var)
+
+
+def gl_params(classes: Classes, unit: Array) -> tuple[Params, Array, Array]:
+    """GL's stationary parameters, its next threshold, and whether they exist.
+
+    GL is not scale invariant, so it needs the `unit` of z in which the variances are given.
+    """
+    rate, rest, wide_var, narrow_var = classes
+    ratio = rest * narrow_var / wide_var
+    discriminant = 1 - 4 * (1 + rate) * ratio
+    exists = (discriminant > 0) & (rate > 0) & (rest > 0)
+    noise_share = 2 * ratio / (1 + jnp.sqrt(jnp.where(exists, discriminant, 1)))
+    spike_var = (1 - noise_share) ** 2 * wide_var
+    noise_var = rest * narrow_var + noise_share**2 * rate * wide_var
+    log_odds = jnp.log(2 * math.pi * spike_var) + 2 * jnp.log(unit * rest / rate)
+    return Params(rate, spike_var, noise_var), noise_var * (1 + noise_var / spike_var) * log_odds, exists
+
+
+@partial(jax.jit, static_argnums=(0, 2))
+def _on_samples(kernel: Any, z: Array, least: int) -> Classified:
+    return model.on_samples(partial(kernel, least), z)
+
+
+def _classes(values: Array, spikes: Array, count: Array) -> Classes:
+    count, rest = count.astype(values.dtype), (len(values) - count).astype(values.dtype)
+    above, below = arrays.total(jnp.where(spikes, values, 0)), arrays.total(jnp.where(spikes, 0, values))
+    return Classes(count / len(values), rest / len(values), arrays.divide(above, count), arrays.divide(below, rest))
+
+
+def _result(params: Params, threshold: Array, spikes: Array, unit: Array, status: Array) -> Classified:
+    numbers = model.rescaled(params, unit), threshold * unit * unit
+    return Classified(*arrays.nan_where(failed(status), numbers), spikes & ~failed(status), status)
+
+
+def _mgml(least: int, z: Array) -> Classified:
+    values, unit, status = model.squares(z)
+    count, cutoff = splitting.best_split(lax.stop_gradient(values), least)
+    spikes = values >= cutoff
+    if least:  # Only in this range can the best split part equal squares.
+        tied = values == cutoff
+        spikes &= ~tied | (jnp.cumsum(tied, 0) <= count - jnp.sum(values > cutoff, 0))
+    params = mgml_params(_classes(values, spikes, arrays.total(spikes.astype(jnp.int32))))
+    status = arrays.first_status(
+        (status != 0, status),
+        (count < least, Status.TOO_FEW_SAMPLES),
+        (count == 0, Status.NO_SPIKES),
+        (params.spike_var == 0, Status.BOUNDARY),
+    )
+    return _result(params, model.decision_threshold(params), spikes, unit, status)
+
+
+def _gl(least: int, z: Array) -> Classified:
+    values, unit, status = model.squares(z)
+    held = lax.stop_gradient(values)
+
+    def count_from(threshold: Array) -> Array:
+        return arrays.total((held >= threshold).astype(jnp.int32))
+
+    def alternate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        threshold, count, heading, moving, exists = carry
+        _, proposed, possible = gl_params(_classes(held, held >= threshold, count), unit)
+        new_count = count_from(proposed)
+        exists &= possible | ~moving
+        # A turn back means that the threshold straddles one value, which is as near as it can come.
+        moving &= possible & (new_count != count) & (jnp.sign(new_count - count) != -heading)
+        return *arrays.select(moving, (proposed, new_count), (threshold, count)), jnp.sign(new_count - count), moving, exists
+
+    cutoff = splitting.best_split(held, least).cutoff
+    count = count_from(cutoff)
+    start = (cutoff, count, jnp.zeros_like(count), status == 0, status == 0)
+    threshold, count, _, _, exists = lax.while_loop(lambda carry: jnp.any(carry[3]), alternate, start)
+    spikes = held >= threshold
+    harmless = Classes(*(jnp.full_like(unit, value) for value in (0.5, 0.5, 100, 1)))
+    params, threshold, _ = gl_params(arrays.select(exists, _classes(values, spikes, count), harmless), unit)
+    status = arrays.first_status((status != 0, status), (~exists, Status.NO_ESTIMATE))
+    return _result(params, threshold, spikes, unit, status)
