@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from jbg.core.batching import use_all_cores
     from jbg.deconvolution import Fit, deconvolve
     from jbg.event_table import events
-    from jbg.model import Params, StudentParams, ricker, simulate
+    from jbg.model import Params, StudentParams, simulate
     from jbg.status import Status
+    from jbg.wavelets import ricker
 
 __version__ = "0.1.0"
 
@@ -25,7 +26,7 @@ _HOMES = {
     "deconvolve": "deconvolution",
     "events": "event_table",
     "posterior": "bayes",
-    "ricker": "model",
+    "ricker": "wavelets",
     "simulate": "model",
     "use_all_cores": "core.batching",
 }

@@ -20,7 +20,7 @@ from jbg.status import Status, failed
 
 
 class Fit(NamedTuple):
-    """The result of `deconvolve`. The first five fields, and those of `arrivals`, are shaped like the traces.
+    """The result of `deconvolve`. The fields in `BY_SAMPLE` are shaped like the traces.
 
     `fitted` is `baseline` plus the echoes. The noise follows noise[k] = Σ noise_ar[i] · noise[k − 1 − i] plus an
     innovation of variance `params.noise_var`. A trace whose status is a failure has zeros throughout.
@@ -37,6 +37,9 @@ class Fit(NamedTuple):
     noise_ar: Array
     arrivals: Arrivals
     status: Array
+
+
+BY_SAMPLE = ("signal", "signal_std", "spike_probability", "fitted", "baseline", "arrivals")
 
 
 def deconvolve(
@@ -64,12 +67,11 @@ def deconvolve(
         origin: The tap that a spike's sample marks: by default 0 for a given wavelet, else the largest.
         effort: Multiplies the number of starts and of draws, and so the time.
     """
-    key, traces = checks.keys(key), checks.real_array("traces", traces, 1)
-    checks.whole("the length of traces", traces.shape[-1], most=MOST_SAMPLES)
+    key, traces = checks.keys(key), checked_traces(traces)
     if (wavelet is None) == (wavelet_length is None):
         raise ValueError("give either wavelet_length, to estimate the wavelet, or wavelet")
     if wavelet is None:
-        taps = checks.whole("wavelet_length", wavelet_length, most=min(MOST_TAPS, traces.shape[-1]))
+        taps = checked_length(wavelet_length, traces)
     else:
         wavelet = checks.real_array("wavelet", wavelet, 1)
         taps = checks.whole("the length of wavelet", wavelet.shape[-1], most=MOST_TAPS)
@@ -82,7 +84,7 @@ def deconvolve(
     gather = bool(shared) and wavelet is None and len(shape) > 0
 
     def solve(keys: Array, traces: Any, wavelet: Any) -> Fit:
-        traces, offset = _within_precision(traces)
+        traces, offset = within_precision(traces)
         if wavelet is None:
             learned = learn_wavelet(keys, traces, taps, rules, effort, gather)
         else:
@@ -95,12 +97,22 @@ def deconvolve(
     return _again_in_float64(fit, solve, keys, traces, wavelet, gather)
 
 
+def checked_traces(traces: Any) -> Any:
+    traces = checks.real_array("traces", traces, 1)
+    checks.whole("the length of traces", traces.shape[-1], most=MOST_SAMPLES)
+    return traces
+
+
+def checked_length(wavelet_length: Any, traces: Any) -> int:
+    return checks.whole("wavelet_length", wavelet_length, most=min(MOST_TAPS, traces.shape[-1]))
+
+
 def checked_rules(positive: bool, min_distance: int | None) -> Rules:
     checks.choice("positive", positive, (False, True))
     return Rules(bool(positive), None if min_distance is None else checks.whole("min_distance", min_distance, 0))
 
 
-def _within_precision(traces: Any) -> tuple[Array, Any]:
+def within_precision(traces: Any) -> tuple[Array, Any]:
     """Traces as floats, less any offset that would swamp their detail once they are rounded to float32."""
     if isinstance(traces, Array):
         return checks.floats("traces", traces), 0.0
@@ -144,7 +156,7 @@ def learn_wavelet(keys: Array, traces: Array, taps: int, rules: Rules, effort: f
     """The first half of `deconvolve`: a wavelet for each trace, or for each gather."""
     traces = jnp.broadcast_to(traces, keys.shape + traces.shape[-1:])
     if gather:
-        keys, traces = keys[..., :1], traces[..., None, excerpt.spread_traces(keys.shape[-1]), :]
+        keys, traces = keys[..., :1], traces[..., None, excerpt.spread_traces(*traces.shape[-2:]), :]
     else:
         traces = traces[..., None, :]
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jbg.core import arrays, batching, checks
@@ -50,15 +49,6 @@ def simulate(key: Array, params: Params | StudentParams, n: int) -> Simulation:
     """
     kind = StudentParams if isinstance(params, StudentParams) else Params
     return _simulate(checks.keys(key), checked_params(params, kind=kind), checks.whole("n", n))
-
-
-def ricker(cycles_per_sample: float) -> np.ndarray:
-    """A Ricker wavelet over ±1.5 periods, with a peak of 1 at its middle tap."""
-    if not 0 < cycles_per_sample < 0.5:
-        raise ValueError(f"cycles_per_sample must lie between 0 and 0.5, not {cycles_per_sample:g}")
-    half = round(1.5 / cycles_per_sample)
-    squared_phase = (np.pi * cycles_per_sample * np.arange(-half, half + 1)) ** 2
-    return (1 - 2 * squared_phase) * np.exp(-squared_phase)
 
 
 def checked_params(params: Any, like: Array | None = None, kind: Any = Params) -> Any:

@@ -111,11 +111,14 @@ def fold_in_each(key: Array, indices: Array) -> Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
 
 
+def mesh_of(devices: list[Any]) -> Mesh:
+    return Mesh(np.array(devices), ("replicate",), axis_types=(AxisType.Auto,))
+
+
 def shard(run: Kernel, devices: list[Any]) -> Kernel:
     """`run` on an equal share of the first axis on each device."""
-    mesh = Mesh(np.array(devices), ("replicate",), axis_types=(AxisType.Auto,))
     spec = PartitionSpec("replicate")
-    return jax.shard_map(run, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.shard_map(run, mesh=mesh_of(devices), in_specs=spec, out_specs=spec, check_vma=False)
 
 
 def _batched(run_chunk: Kernel, width: int) -> Kernel:

@@ -35,7 +35,7 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     def marked(*args: Any) -> Any:
         traced = plain.trace(*args)
         leaves = jax.tree.leaves(args)
-        if any(map(_needs_library, _equations(traced.jaxpr.jaxpr))) or any(leaf.size == 0 for leaf in leaves):
+        if any(map(_needs_library, equations(traced.jaxpr.jaxpr))) or any(leaf.size == 0 for leaf in leaves):
             return plain(*args)
 
         @jax.jit
@@ -57,11 +57,11 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return differentiable if on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES else plain
 
 
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from equations(inner)
 
 
 def _needs_library(equation: JaxprEqn) -> bool:

@@ -9,12 +9,13 @@ from jbg.core import arrays
 from jbg.estimation.noise import MOST_ORDER
 from jbg.inference.problem import Observed
 
-MOST_TRACES = 128
+_MOST_TRACES = 128
+_MOST_SAMPLES = 1 << 24
 
 
-def spread_traces(count: int) -> np.ndarray:
+def spread_traces(count: int, length: int) -> np.ndarray:
     """The traces of a gather that an excerpt is cut from: all, or an even spread of them."""
-    return np.linspace(0, count - 1, min(count, MOST_TRACES)).round().astype(int)
+    return np.linspace(0, count - 1, min(count, _MOST_TRACES, max(_MOST_SAMPLES // length, 2))).round().astype(int)
 
 
 def excerpt(observed: Observed, taps: int) -> Observed:

@@ -1,0 +1,3 @@
+from jbg.cli import main
+
+main()

@@ -1,0 +1,71 @@
+"""`jbg deconvolve`: stream each file's traces through the solver, a chunk at a time."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jbg import deconvolution
+from jbg.cli import runtime
+from jbg.cli.jobs import Job, Settings
+from jbg.cli.report import Report
+from jbg.core import batching
+from jbg.core.files import staged
+from jbg.deconvolution import Fit
+from jbg.estimation import excerpt
+from jbg.estimation.search import Learned
+from jbg.progress import progress
+
+_SAMPLES_A_CPU_CHUNK = 1 << 15  # for each core
+_SAMPLES_AN_ACCELERATOR_CHUNK = 1 << 23
+
+
+def run(jobs: list[Job], settings: Settings, chunk_size: int | None) -> None:
+    runtime.start()
+    for job in jobs:
+        with staged(job.folder) as scratch, progress(job.path.name, len(job.rows)) as advance:
+            report = Report(job, settings, scratch)
+            for traces, fit in _fits(job, settings, chunk_size):
+                report.add(traces, fit)
+                advance(len(traces))
+            lines = report.finish()
+        print("\n".join(lines))
+
+
+def _fits(job: Job, settings: Settings, chunk_size: int | None) -> Iterator[tuple[np.ndarray, Fit]]:
+    """A trace's key depends only on its number in the file, so chunks and choices change nothing."""
+    rules, length = deconvolution.checked_rules(settings.positive, settings.min_distance), len(job.window)
+    padded, key = runtime.padded_length(length), jax.random.key(settings.seed)
+
+    def load(places: np.ndarray, count: int) -> tuple[jax.Array, np.ndarray]:
+        traces = np.full((count, padded), np.nan)
+        traces[: len(places), :length] = job.recording.load(job.rows[places])[:, job.window.start : job.window.stop]
+        return batching.fold_in_each(key, np.resize(job.rows[places], count)), traces
+
+    def learn(keys: jax.Array, traces: np.ndarray, gather: bool) -> Learned:
+        return jax.device_get(deconvolution.learn_wavelet(keys, traces, job.taps, rules, settings.effort, gather))
+
+    common = None
+    if settings.shared and job.wavelets is None and len(job.rows) > 1:
+        spread = excerpt.spread_traces(len(job.rows), length)
+        common = learn(*load(spread, len(spread)), gather=True)
+
+    size = min(chunk_size, len(job.rows)) if chunk_size else _chunk_size(len(job.rows), padded)
+    for first in range(0, len(job.rows), size):
+        places = np.arange(first, min(first + size, len(job.rows)))
+        keys, traces = load(places, size)
+        if job.wavelets is not None:
+            learned = Learned(job.wavelets[np.resize(places, size) % len(job.wavelets)], np.zeros(size, np.int32))
+        else:
+            learned = common or learn(keys, traces, gather=False)
+        fit = deconvolution.apply_wavelet(keys, traces, learned, rules, settings.effort, -1 if job.origin is None else job.origin)
+        fit = jax.tree.map(lambda leaf, count=len(places): np.asarray(leaf)[:count], fit)
+        by_sample = {name: jax.tree.map(lambda leaf: leaf[:, :length], getattr(fit, name)) for name in deconvolution.BY_SAMPLE}
+        yield traces[: len(places), :length], fit._replace(**by_sample)
+
+
+def _chunk_size(count: int, length: int) -> int:
+    """A power of two for each core, so that files of different sizes share compiled programs."""
+    cores, budget = (jax.local_device_count(), _SAMPLES_A_CPU_CHUNK) if batching.on_cpu() else (1, _SAMPLES_AN_ACCELERATOR_CHUNK)
+    share = min(1 << (-(-count // cores) - 1).bit_length(), 1 << max(budget // length, 1).bit_length() - 1)
+    return 1 if count == 1 else cores * share

@@ -1,0 +1,107 @@
+"""The files that `jbg deconvolve` writes, gathered a chunk at a time. The signal waits on disk."""
+
+import importlib.util
+import json
+from collections import Counter
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jbg
+from jbg import plot
+from jbg.cli.jobs import Job, Settings
+from jbg.deconvolution import Fit
+from jbg.io import cells
+from jbg.io.recording import POSIX_SECONDS, Result
+from jbg.status import Status, failed
+
+_PICTURED_SAMPLES = 2_000_000  # a larger gather is thinned for the figure
+
+
+class Report:
+    def __init__(self, job: Job, settings: Settings, folder: Path) -> None:
+        self._job, self._settings, self._folder, self._done = job, settings, folder, 0
+        shape = (len(job.rows), len(job.window))
+        (folder / "work").mkdir()
+        self._signal = np.lib.format.open_memmap(folder / "work" / "signal.npy", "w+", float, shape)
+        self._stride = -(-shape[0] * shape[1] // _PICTURED_SAMPLES)
+        self._traces: list[dict[str, np.ndarray]] = []
+        self._wavelets: list[np.ndarray] = []
+        self._pictured: list[tuple[np.ndarray, Fit]] = []
+
+    def add(self, traces: np.ndarray, fit: Fit) -> None:
+        places = self._done + np.arange(len(traces))
+        rows, table = self._job.rows[places], jbg.events(fit, self._settings.min_probability)
+        cells.write(self._folder / "events.csv", self._in_file_terms(table, rows), append=self._done > 0)
+        self._signal[places] = fit.signal
+        self._wavelets.append(np.asarray(fit.wavelet))
+        counts = np.bincount(table["trace"], minlength=len(rows))
+        params = {name: getattr(fit.params, name) for name in ("rate", "spike_var", "noise_var")}
+        colour = {f"noise_ar_{lag}": column for lag, column in enumerate(fit.noise_ar.T, 1)}
+        self._traces.append({"status": fit.status, "events": counts, "origin": fit.origin, **params, **colour})
+        self._pictured.append(jax.tree.map(lambda leaf: leaf[places % self._stride == 0], (traces, fit)))
+        self._done += len(traces)
+
+    def finish(self) -> list[str]:
+        """Write the rest, and return what to tell the user."""
+        job, folder = self._job, self._folder
+        table = {name: np.concatenate([part[name] for part in self._traces]) for name in self._traces[0]}
+        statuses, good = [Status(status) for status in table["status"]], ~failed(table["status"])
+        if not good.any():
+            raise ValueError(f"{job.path}: no trace can be deconvolved: {statuses[0].message}")
+        names = [job.recording.names[row] for row in job.rows]
+        cells.write(folder / "traces.csv", {"trace": job.rows, "name": names} | table | {"status": [s.name for s in statuses]})
+        wavelets = np.concatenate(self._wavelets)
+        one = (wavelets[good] == wavelets[good][0]).all()
+        columns = [("wavelet", wavelets[good][0])] if one else list(zip(names, wavelets, strict=True))
+        cells.write(folder / "wavelet.csv", [("tap", range(job.taps)), *columns])
+        job.recording.save(folder / job.signal_name, Result(self._signal, job.rows, job.window.start))
+        del self._signal  # Windows cannot remove a file that is still mapped.
+
+        tally, events = Counter(statuses), int(table["events"].sum())
+        summary = {
+            "format": 1,
+            "version": jbg.__version__,
+            "jax": jax.__version__,
+            "input": str(job.path),
+            "seed": self._settings.seed,
+            "settings": self._settings._asdict(),
+            "traces": len(job.rows),
+            "samples": len(job.window),
+            "time_unit": job.recording.unit,
+            "events": events,
+            "statuses": {status.name: count for status, count in sorted(tally.items())},
+        }
+        (folder / "summary.json").write_text(json.dumps(summary, indent=2, default=str) + "\n")
+        lines = [f"{job.path}: {_counted(events, 'event')} in {_counted(len(job.rows), 'trace')}, written to {job.folder}"]
+        lines += [f"  {_counted(count, 'trace')}: {status.message}" for status, count in sorted(tally.items()) if status]
+        if importlib.util.find_spec("matplotlib") is None:
+            return [*lines, '  no figure: it needs pip install ".[all]"']
+        self._draw(table["events"][:: self._stride])
+        return lines
+
+    def _in_file_terms(self, table: dict[str, np.ndarray], rows: np.ndarray) -> dict[str, Any]:
+        recording, first, rows = self._job.recording, self._job.window.start, rows[table["trace"]]
+        times = recording.times(rows, first + table["time"])
+        columns: dict[str, Any] = table | {"trace": rows, "sample": first + table["sample"], "time": times}
+        columns["time_std"] = table["time_std"] * recording.intervals[rows]
+        if recording.unit == POSIX_SECONDS:
+            columns["utc"] = [datetime.fromtimestamp(time, UTC).isoformat() for time in times]
+        return columns | {"name": [recording.names[row] for row in rows]}
+
+    def _draw(self, events: np.ndarray) -> None:
+        traces, fit = jax.tree.map(lambda *parts: np.concatenate(parts), *self._pictured)
+        recording, rows = self._job.recording, self._job.rows[:: self._stride]
+        # A trace with a typical number of events, among those that have any.
+        index = int(np.argsort(events, kind="stable")[min((len(events) + np.sum(events == 0)) // 2, len(events) - 1)])
+        times, unit = recording.times(rows[index], self._job.window), recording.unit
+        if unit == POSIX_SECONDS:
+            times, unit = times - recording.times(rows[index], 0), "s from the start"
+        plot.overview(traces, fit, index, times, unit, rows).savefig(self._folder / "figure.png", dpi=110)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,28 @@
+"""How the command sets JAX up: every core, float64, and a compilation cache private to the user."""
+
+import contextlib
+import os
+
+import jax
+import platformdirs
+
+import jbg
+
+
+def start() -> None:
+    with contextlib.suppress(RuntimeError):  # Called from a program that already computes, it keeps its devices.
+        jbg.use_all_cores()
+    jax.config.update("jax_enable_x64", True)
+    # The cache holds machine code, so it is used only if nobody else can write to it.
+    with contextlib.suppress(OSError):
+        cache = platformdirs.user_cache_path("jbg")
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.name != "posix" or (cache.stat().st_uid == os.getuid() and not cache.stat().st_mode & 0o077):
+            jax.config.update("jax_compilation_cache_dir", str(cache))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+
+
+def padded_length(length: int) -> int:
+    """One of a few lengths, so that traces of similar length share a compiled program."""
+    step = 1 << max((length - 1).bit_length() - (1 if length <= 4096 else 2), 8)
+    return -(-length // step) * step

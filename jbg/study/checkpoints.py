@@ -1,0 +1,76 @@
+"""A study's record, and its checkpoint: one NPZ file of plain arrays, with the record as JSON inside."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jbg
+from jbg.core.files import staged
+
+FORMAT = 1
+
+
+class Stored(NamedTuple):
+    """What a checkpoint holds. `arrays` are named by their paths in the result, such as "params.rate"."""
+
+    record: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+
+def record_of(key_data: np.ndarray, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What it takes to run a study again, as JSON would give it back."""
+    try:
+        settings = json.loads(json.dumps(dict(settings), default=lambda value: value.tolist()))
+    except (AttributeError, TypeError) as error:
+        raise ValueError("settings must hold only numbers, text, arrays, and lists of them") from error
+    return {
+        "format": FORMAT,
+        "key": key_data.tolist(),
+        "settings": settings,
+        "precision": jax.dtypes.canonicalize_dtype(float).name,
+        "versions": {"jbg": jbg.__version__, "jax": jax.__version__, "numpy": np.__version__},
+        "device": {"kind": jax.devices()[0].device_kind, "count": jax.device_count(), "processes": jax.process_count()},
+    }
+
+
+def file_of(checkpoint: str | Path) -> Path:
+    path = Path(checkpoint)
+    return path / "study.npz" if path.is_dir() else path
+
+
+def load(checkpoint: str | Path) -> Stored:
+    """Read a checkpoint, finished or not. `record["done"]` counts the replicates in it."""
+    path = file_of(checkpoint)
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            record = json.loads(archive["record"].item())
+            if record["format"] <= FORMAT:
+                return Stored(record, {name: archive[f"arr_{i}"] for i, name in enumerate(record["arrays"])})
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(f"checkpoint {path} is damaged, or is not a study's") from error
+    raise ValueError(f"checkpoint {path} has format {record['format']}, which needs a newer jbg")
+
+
+def save(path: Path, record: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    with staged(path.parent) as scratch, (scratch / path.name).open("wb") as file:
+        np.savez(file, *arrays.values(), record=json.dumps(record | {"arrays": list(arrays)}))
+
+
+def require_same(path: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """Refuse to continue another study."""
+    old, new = stored["settings"], wanted["settings"]
+    pairs = {name: (stored[name], wanted[name]) for name in ("key", "precision", "kind")}
+    pairs |= {f"setting {name!r}": (old.get(name), new.get(name)) for name in sorted({*old, *new})}
+    pairs["truth"] = stored["truth"], wanted["truth"]
+    for name, (was, now) in pairs.items():
+        if json.dumps(was) != json.dumps(now):
+            raise ValueError(f"checkpoint {path} has another {name}: {was!r}, not {now!r}")
+    if stored["function"] != wanted["function"]:
+        made = (stored["versions"], stored["device"]["kind"])
+        context = "" if made == (wanted["versions"], wanted["device"]["kind"]) else f"; it was made with {made}"
+        raise ValueError(f"checkpoint {path} has another function, or another setting inside it{context}")
