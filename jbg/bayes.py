@@ -35,7 +35,7 @@ def posterior(
     """
     key, traces = checks.keys(key), deconvolution.checked_traces(traces)
     taps = deconvolution.checked_length(wavelet_length, traces)
-    origin = -1 if origin is None else checks.whole("origin", origin, 0, taps - 1)
+    origin = deconvolution.LARGEST_TAP if origin is None else checks.whole("origin", origin, 0, taps - 1)
     sizes = checks.whole("chains", chains), checks.whole("draws", draws), checks.whole("warm_up", warm_up, 0)
     traces, offset = deconvolution.within_precision(traces)
     keys = batching.replicate_keys(key, batching.batch_shape(key, traces=(traces, 1)))
@@ -65,7 +65,7 @@ def _chain(
     draws: int, warm_up: int, key: Array, trace: Array, start: Array, reference: Array, offset: Array, origin: Array, priors: Priors
 ) -> dict[str, Array]:
     taps, cleaned = len(start), cleaning.clean(trace, len(start))
-    origin = jnp.where(origin < 0, jnp.argmax(jnp.abs(reference)), origin)
+    origin = jnp.where(origin == deconvolution.LARGEST_TAP, jnp.argmax(jnp.abs(reference)), origin)
 
     def advance(draw: Draw, index: Array, observed: Observed) -> Draw:
         return bayesian.step(jax.random.fold_in(key, index), draw, observed, priors)

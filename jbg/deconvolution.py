@@ -1,6 +1,6 @@
 """`deconvolve`: check the arguments, find the wavelet if it is not given, and average the posterior."""
 
-import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg.core import arrays, batching, checks
+from jbg.core import arrays, batching, checks, dispatch
 from jbg.estimation import averaging, cleaning, excerpt, search
 from jbg.estimation.search import Learned
 from jbg.estimation.tally import Arrivals
@@ -18,12 +18,17 @@ from jbg.limits import MOST_SAMPLES, MOST_TAPS
 from jbg.model import Params
 from jbg.status import Status, failed
 
+BY_SAMPLE = ("signal", "signal_std", "spike_probability", "fitted", "baseline", "arrivals")
+LARGEST_TAP = -1  # as an origin
+_SEARCH_STREAM = 0x5EA2C4  # folded into a trace's key, and far from any replicate's number
+
 
 class Fit(NamedTuple):
     """The result of `deconvolve`. The fields in `BY_SAMPLE` are shaped like the traces.
 
-    `fitted` is `baseline` plus the echoes. The noise follows noise[k] = Σ noise_ar[i] · noise[k − 1 − i] plus an
-    innovation of variance `params.noise_var`. A trace whose status is a failure has zeros throughout.
+    `signal` is the posterior mean, and `fitted` is `baseline` plus its echoes. The noise follows
+    noise[k] = Σ noise_ar[i] · noise[k − 1 − i] + an innovation of variance `params.noise_var`.
+    A trace whose status is a failure has zeros throughout.
     """
 
     signal: Array
@@ -37,9 +42,6 @@ class Fit(NamedTuple):
     noise_ar: Array
     arrivals: Arrivals
     status: Array
-
-
-BY_SAMPLE = ("signal", "signal_std", "spike_probability", "fitted", "baseline", "arrivals")
 
 
 def deconvolve(
@@ -75,26 +77,26 @@ def deconvolve(
     else:
         wavelet = checks.real_array("wavelet", wavelet, 1)
         taps = checks.whole("the length of wavelet", wavelet.shape[-1], most=MOST_TAPS)
-    rules = checked_rules(positive, min_distance)
+    rules, effort = checked_rules(positive, min_distance), checks.positive("effort", effort)
     checks.choice("shared", shared, (False, True))
-    origin = checks.whole("origin", origin, 0, taps - 1) if origin is not None else -1 if wavelet is None else 0
-    effort = checks.positive("effort", effort)
+    default_origin = LARGEST_TAP if wavelet is None else 0
+    tap = default_origin if origin is None else checks.whole("origin", origin, 0, taps - 1)
     shape = batching.batch_shape(key, traces=(traces, 1), wavelet=(wavelet, None if wavelet is None else 1))
-    keys = batching.replicate_keys(key, shape)
-    gather = bool(shared) and wavelet is None and len(shape) > 0
+    gather = bool(shared) and wavelet is None and bool(shape) and shape[-1] > 1
 
     def solve(keys: Array, traces: Any, wavelet: Any) -> Fit:
         traces, offset = within_precision(traces)
         if wavelet is None:
             learned = learn_wavelet(keys, traces, taps, rules, effort, gather)
         else:
-            learned = Learned(checks.floats("wavelet", wavelet, 1, traces), jnp.int32(0))
-        return apply_wavelet(keys, traces, learned, rules, effort, origin, offset)
+            learned = Learned(wavelet.astype(traces.dtype), np.zeros((), np.int32))
+        return apply_wavelet(keys, traces, learned, rules, effort, tap, offset)
 
+    keys = batching.replicate_keys(key, shape)
     fit = solve(keys, traces, wavelet)
-    if isinstance(fit.status, jax.core.Tracer) or fit.signal.dtype == jnp.float64:
-        return fit
-    return _again_in_float64(fit, solve, keys, traces, wavelet, gather)
+    if not dispatch.tracing(fit.status):
+        fit = _again_in_float64(fit, solve, keys, (traces, wavelet), gather)
+    return jax.device_put(fit)
 
 
 def checked_traces(traces: Any) -> Any:
@@ -112,109 +114,95 @@ def checked_rules(positive: bool, min_distance: int | None) -> Rules:
     return Rules(bool(positive), None if min_distance is None else checks.whole("min_distance", min_distance, 0))
 
 
-def within_precision(traces: Any) -> tuple[Array, Any]:
-    """Traces as floats, less any offset that would swamp their detail once they are rounded to float32."""
-    if isinstance(traces, Array):
-        return checks.floats("traces", traces), 0.0
-    dtype = checks.floats("traces", traces.ravel()[:1]).dtype
-    if traces.dtype == dtype:
-        return jnp.asarray(traces), 0.0
+def within_precision(traces: Any) -> tuple[Any, Any]:
+    """Traces as floats, less any offset that would swamp their detail once rounded; and that offset."""
+    dtype = checks.float_type(traces)
+    if isinstance(traces, Array) or traces.dtype == dtype:
+        return traces.astype(dtype), np.zeros((), dtype)
     high, low = (extreme.reduce(traces, -1).astype(float) for extreme in (np.fmax, np.fmin))
     with np.errstate(invalid="ignore"):
         offset = np.where(np.abs(high + low) > 16 * (high - low), (high + low) / 2, 0)
-    return jnp.asarray(traces - offset[..., None], dtype), offset.astype(dtype)
+    return (traces - offset[..., None]).astype(dtype), offset.astype(dtype)
 
 
-def _again_in_float64(fit: Fit, solve: Any, keys: Array, traces: Any, wavelet: Any, gather: bool) -> Fit:
-    """Redo the traces that are too clean for float32, a few at a time so that one compilation serves."""
+def learn_wavelet(keys: Array, traces: Any, taps: int, rules: Rules, effort: float, gather: bool) -> Learned:
+    """The first half of `deconvolve`: a wavelet for each trace, or for each gather. `keys` has one a trace."""
+    if gather:
+        spread = excerpt.spread_traces(keys.shape[-1], traces.shape[-1])
+        keys, traces = keys[..., :1], traces.reshape(*traces.shape[:-2], 1, -1, traces.shape[-1])
+        traces = traces[..., spread % traces.shape[-2], :]
+    else:
+        traces = traces[..., None, :]
+    kernel = dispatch.heavy(_learn, (rules, taps), 128 * traces.shape[-2] * (traces.shape[-1] + taps))
+    return batching.broadcast_call(kernel, keys, traces=(traces, 2), effort=(np.asarray(effort, traces.dtype), 0))
+
+
+def apply_wavelet(
+    keys: Array, traces: Any, learned: Learned, rules: Rules, effort: float, origin: int, offset: Any = 0.0
+) -> Fit:
+    """The second half of `deconvolve`."""
+    return batching.broadcast_call(
+        dispatch.heavy(_apply, (rules,), 128 * (traces.shape[-1] + learned.wavelet.shape[-1])),
+        keys,
+        traces=(traces, 1),
+        learned=(learned, Learned(1, 0)),
+        effort=(np.asarray(effort, traces.dtype), 0),
+        origin=(np.asarray(origin, np.int32), 0),
+        offset=(np.asarray(offset, traces.dtype), 0),
+    )
+
+
+def _again_in_float64(fit: Fit, solve: Callable[..., Fit], keys: Array, inputs: tuple, gather: bool) -> Fit:
+    """Redo the traces that are too clean for float32; in a gather, all of them."""
     needed = np.asarray(fit.status) == Status.PRECISION_LIMITED
     needed = needed.any(-1) if gather else needed
     if not needed.any():
         return fit
-    shape, lead = keys.shape, needed.ndim
-    keys = keys.reshape(-1, *shape[lead:])
-    inputs = [None if a is None else np.broadcast_to(a, shape + a.shape[-1:]) for a in (traces, wavelet)]
-    inputs = [None if a is None else a.reshape(-1, *a.shape[lead:]) for a in inputs]
-    merged = jax.tree.map(lambda leaf: np.array(leaf).reshape(-1, *leaf.shape[lead:]), fit)
-    width = min(needed.size, jax.local_device_count() if batching.on_cpu() else 1024)
-    rows = np.flatnonzero(needed)
-    for start in range(0, len(rows), width):
-        chunk = np.resize(rows[start : start + width], width)
-        with jax.enable_x64():
-            wide = jax.device_get(solve(keys[chunk], *(None if a is None else a[chunk].astype(float) for a in inputs)))
-        for old, new in zip(jax.tree.leaves(merged), jax.tree.leaves(wide), strict=True):
-            old[chunk] = new
-    return jax.tree.map(lambda new, old: jnp.asarray(new.reshape(old.shape)), merged, fit)
+    inputs = jax.tree.map(lambda a: np.broadcast_to(a, keys.shape + a.shape[-1:])[needed].astype(float), inputs)
+    keys = jax.random.wrap_key_data(np.asarray(jax.random.key_data(keys))[needed], impl=jax.random.key_impl(keys))
+    with jax.enable_x64():
+        wide = jax.device_get(solve(keys, *inputs))
+    fit = jax.tree.map(np.array, fit)
+    for old, new in zip(jax.tree.leaves(fit), jax.tree.leaves(wide), strict=True):
+        old[needed] = new
+    return fit
 
 
-def _serial(kernel: batching.Kernel, samples: int, taps: int) -> batching.Kernel:
-    return batching.rows(kernel, batching.chunk_width(128 * (samples + taps), 1))
-
-
-@partial(jax.jit, static_argnames=("taps", "rules", "gather"))
-def learn_wavelet(keys: Array, traces: Array, taps: int, rules: Rules, effort: float, gather: bool) -> Learned:
-    """The first half of `deconvolve`: a wavelet for each trace, or for each gather."""
-    traces = jnp.broadcast_to(traces, keys.shape + traces.shape[-1:])
-    if gather:
-        keys, traces = keys[..., :1], traces[..., None, excerpt.spread_traces(*traces.shape[-2:]), :]
-    else:
-        traces = traces[..., None, :]
-
-    def learn(key: Array, traces: Array, effort: Array) -> Learned:
-        cleaned = lax.map(partial(cleaning.clean, taps=taps), traces)
-        # Dead traces count for nothing, unless there are no others.
-        counts = (cleaned.status == 0) | jnp.all(cleaned.status != 0)
-        data = excerpt.excerpt(jax.tree.map(lambda values: values * counts[:, None], cleaned.observed), taps)
-        wavelet, status = search.find_wavelet(rules, taps, jax.random.fold_in(key, _SEARCH_STREAM), data, effort)
-        return Learned(wavelet if rules.positive else wavelet * jnp.sign(wavelet[jnp.argmax(jnp.abs(wavelet))]), status)
-
-    kernel = _serial(learn, math.prod(traces.shape[-2:]), taps)
-    return batching.broadcast_call(kernel, keys, traces=(traces, 2), effort=(jnp.asarray(effort, traces.dtype), 0))
-
-
-_SEARCH_STREAM = 0x5EA2C4  # far from any replicate number that the same key might be folded with
-
-
-@partial(jax.jit, static_argnames="rules")
-def apply_wavelet(
-    keys: Array, traces: Array, learned: Learned, rules: Rules, effort: float, origin: int, offset: Any = 0.0
-) -> Fit:
-    """The second half of `deconvolve`. An origin of −1 stands for the largest tap."""
-    return batching.broadcast_call(
-        _serial(partial(_apply, rules), traces.shape[-1], learned.wavelet.shape[-1]),
-        keys,
-        traces=(traces, 1),
-        learned=(learned, Learned(1, 0)),  # type: ignore[arg-type]
-        effort=(jnp.asarray(effort, traces.dtype), 0),
-        origin=(jnp.asarray(origin, jnp.int32), 0),
-        offset=(jnp.asarray(offset, traces.dtype), 0),
-    )
+def _learn(rules: Rules, taps: int, key: Array, traces: Array, effort: Array) -> Learned:
+    cleaned = lax.map(partial(cleaning.clean, taps=taps), traces)
+    # Dead traces count for nothing, unless there are no others.
+    counts = (cleaned.status == 0) | jnp.all(cleaned.status != 0)
+    data = excerpt.excerpt(jax.tree.map(lambda values: values * counts[:, None], cleaned.observed), taps)
+    wavelet, status = search.find_wavelet(rules, taps, jax.random.fold_in(key, _SEARCH_STREAM), data, effort)
+    return Learned(wavelet if rules.positive else wavelet * jnp.sign(wavelet[jnp.argmax(jnp.abs(wavelet))]), status)
 
 
 def _apply(rules: Rules, key: Array, trace: Array, learned: Learned, effort: Array, origin: Array, offset: Array) -> Fit:
     wavelet, taps = learned.wavelet, len(learned.wavelet)
     cleaned = cleaning.clean(trace, taps)
-    usable = jnp.all(jnp.isfinite(wavelet)) & jnp.any(wavelet != 0)
     peak = jnp.max(jnp.abs(wavelet))
-    norm = peak * jnp.linalg.norm(wavelet / peak)
+    norm, usable = peak * jnp.linalg.norm(wavelet / peak), jnp.isfinite(peak) & (peak > 0)
     unit_wavelet = jnp.where(usable, wavelet / norm, taps**-0.5)
     mean, advice = averaging.average(rules, key, cleaned.observed, unit_wavelet, effort, learned.status == Status.NO_SPIKES)
     status = arrays.first_status(
-        (cleaned.status != 0, cleaned.status), (~usable, Status.BAD_PARAMETERS), (learned.status == Status.PRECISION_LIMITED, learned.status), (advice != 0, advice), (True, learned.status)
+        (cleaned.status != 0, cleaned.status),
+        (~usable, Status.BAD_PARAMETERS),
+        (~jnp.all(jnp.isfinite(mean.signal_square)) | ~jnp.isfinite(mean.noise_var), Status.NOT_CONVERGED),
+        ((advice != 0) & (learned.status != Status.PRECISION_LIMITED), advice),
+        (True, learned.status),
     )
-    origin = jnp.where(origin < 0, jnp.argmax(jnp.abs(wavelet)).astype(jnp.int32), origin)
-    size = cleaned.scale / norm
+    origin = jnp.where(origin == LARGEST_TAP, jnp.argmax(jnp.abs(wavelet)).astype(jnp.int32), origin)
 
     def by_sample(sites: Array) -> Array:
         return jnp.where(cleaned.muted, 0, lax.dynamic_slice_in_dim(sites, taps - 1 - origin, len(trace)))
 
-    signal, arrivals = by_sample(mean.signal), jax.tree.map(by_sample, mean.arrivals)
-    baseline = offset + cleaned.offset + cleaned.scale * mean.baseline
+    signal, arrivals, size = by_sample(mean.signal), jax.tree.map(by_sample, mean.arrivals), cleaned.scale / norm
+    baseline = offset + jnp.where(cleaned.muted, trace, cleaned.offset + cleaned.scale * mean.baseline)
     fit = Fit(
         signal=size * signal,
         signal_std=size * jnp.sqrt(jnp.maximum(by_sample(mean.signal_square) - signal * signal, 0)),
         spike_probability=by_sample(mean.spikes),
-        fitted=baseline + cleaned.scale * arrays.convolve(mean.signal, unit_wavelet),
+        fitted=baseline + jnp.where(cleaned.muted, 0, cleaned.scale * arrays.convolve(mean.signal, unit_wavelet)),
         baseline=baseline,
         wavelet=wavelet,
         origin=origin,

@@ -23,14 +23,14 @@ def events(fit: "Fit", min_probability: float = 0.5) -> dict[str, np.ndarray]:
     fields = [np.asarray(field).reshape(-1, length) for field in fit.arrivals]
     trace, sample = np.nonzero(fields[0] > 0)
     mass, amplitude, amplitude_square, offset, offset_square = (field[trace, sample].astype(float) for field in fields)
-    leader = _leaders(trace * (length + 4 * _REACH) + sample, mass)
+    leader, share = _leaders(trace * (length + 4 * _REACH) + sample, mass)
     lag = sample - sample[leader]
 
     def total(values: np.ndarray) -> np.ndarray:
-        return np.bincount(leader, values, len(mass))
+        return np.bincount(leader, share * values, len(mass))
 
-    probability = total(mass)
-    kept = np.flatnonzero(np.minimum(probability, 1) > min_probability)
+    probability = np.minimum(total(mass), 1)
+    kept = np.flatnonzero(probability > min_probability)
 
     def mean_and_std(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mean, square = (total(values)[kept] / probability[kept] for values in (first, second))
@@ -46,16 +46,17 @@ def events(fit: "Fit", min_probability: float = 0.5) -> dict[str, np.ndarray]:
         "time_std": time_std,
         "amplitude": amplitude,
         "amplitude_std": amplitude_std,
-        "probability": np.minimum(probability[kept], 1),
+        "probability": probability[kept],
     }
 
 
-def _leaders(place: np.ndarray, mass: np.ndarray) -> np.ndarray:
-    """For each entry, the entry that leads its event. `place` ascends.
+def _leaders(place: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each entry, the entry that leads its event, and the share of it that counts. `place` ascends.
 
     The most probable entries lead first, and take in neighbours, nearest first, while they add up to one event.
+    What goes past 1 is a faint spike that comes with the event, not another place for it.
     """
-    leader = np.full(len(place), -1)
+    leader, share = np.full(len(place), -1), np.ones(len(place))
     while len(free := np.flatnonzero(leader < 0)):
         at, weight = np.pad(place[free], 2 * _REACH, constant_values=-8 * _REACH), np.pad(mass[free], 2 * _REACH)
         index = np.arange(len(free)) + 2 * _REACH
@@ -67,6 +68,7 @@ def _leaders(place: np.ndarray, mass: np.ndarray) -> np.ndarray:
         leader[leads] = leads
         for step in sorted(range(-_REACH, _REACH + 1), key=abs)[1:]:
             joins = (np.abs(at[index + step] - at[index]) <= _REACH) & (total + weight[index + step] <= _MOST_MASS)
-            leader[free[index[joins] + step - 2 * _REACH]] = leads[joins]
+            taken = free[index[joins] + step - 2 * _REACH]
+            leader[taken], share[taken] = leads[joins], np.clip((1 - total[joins]) / mass[taken], 0, 1)
             total = total + joins * weight[index + step]
-    return leader
+    return leader, share

@@ -37,35 +37,28 @@ def _fits(job: Job, settings: Settings, chunk_size: int | None) -> Iterator[tupl
     rules, length = deconvolution.checked_rules(settings.positive, settings.min_distance), len(job.window)
     padded, key = runtime.padded_length(length), jax.random.key(settings.seed)
 
-    def load(places: np.ndarray, count: int) -> tuple[jax.Array, np.ndarray]:
-        traces = np.full((count, padded), np.nan)
-        traces[: len(places), :length] = job.recording.load(job.rows[places])[:, job.window.start : job.window.stop]
-        return batching.fold_in_each(key, np.resize(job.rows[places], count)), traces
+    def load(places: np.ndarray) -> tuple[jax.Array, np.ndarray]:
+        traces = np.full((len(places), padded), np.nan)
+        traces[:, :length] = job.recording.load(job.rows[places])[:, job.window.start : job.window.stop]
+        return batching.fold_in_each(key, job.rows[places]), traces
 
     def learn(keys: jax.Array, traces: np.ndarray, gather: bool) -> Learned:
-        return jax.device_get(deconvolution.learn_wavelet(keys, traces, job.taps, rules, settings.effort, gather))
+        return deconvolution.learn_wavelet(keys, traces, job.taps, rules, settings.effort, gather)
 
     common = None
     if settings.shared and job.wavelets is None and len(job.rows) > 1:
-        spread = excerpt.spread_traces(len(job.rows), length)
-        common = learn(*load(spread, len(spread)), gather=True)
+        common = learn(*load(excerpt.spread_traces(len(job.rows), padded)), gather=True)
 
-    size = min(chunk_size, len(job.rows)) if chunk_size else _chunk_size(len(job.rows), padded)
+    cores, budget = len(batching.cores()), _SAMPLES_A_CPU_CHUNK if batching.on_cpu() else _SAMPLES_AN_ACCELERATOR_CHUNK
+    size = chunk_size or cores * max(budget // padded, 1)
     for first in range(0, len(job.rows), size):
         places = np.arange(first, min(first + size, len(job.rows)))
-        keys, traces = load(places, size)
+        keys, traces = load(places)
         if job.wavelets is not None:
-            learned = Learned(job.wavelets[np.resize(places, size) % len(job.wavelets)], np.zeros(size, np.int32))
+            learned = Learned(job.wavelets[places % len(job.wavelets)], np.zeros((), np.int32))
         else:
             learned = common or learn(keys, traces, gather=False)
-        fit = deconvolution.apply_wavelet(keys, traces, learned, rules, settings.effort, -1 if job.origin is None else job.origin)
-        fit = jax.tree.map(lambda leaf, count=len(places): np.asarray(leaf)[:count], fit)
-        by_sample = {name: jax.tree.map(lambda leaf: leaf[:, :length], getattr(fit, name)) for name in deconvolution.BY_SAMPLE}
-        yield traces[: len(places), :length], fit._replace(**by_sample)
-
-
-def _chunk_size(count: int, length: int) -> int:
-    """A power of two for each core, so that files of different sizes share compiled programs."""
-    cores, budget = (jax.local_device_count(), _SAMPLES_A_CPU_CHUNK) if batching.on_cpu() else (1, _SAMPLES_AN_ACCELERATOR_CHUNK)
-    share = min(1 << (-(-count // cores) - 1).bit_length(), 1 << max(budget // length, 1).bit_length() - 1)
-    return 1 if count == 1 else cores * share
+        origin = deconvolution.LARGEST_TAP if job.origin is None else job.origin
+        fit = jax.device_get(deconvolution.apply_wavelet(keys, traces, learned, rules, settings.effort, origin))
+        by_sample = {name: getattr(fit, name) for name in deconvolution.BY_SAMPLE}
+        yield traces[:, :length], fit._replace(**jax.tree.map(lambda leaf: leaf[:, :length], by_sample))

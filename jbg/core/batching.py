@@ -1,13 +1,13 @@
 """The one place that decides how a batch runs.
 
-A kernel says how to compute one chunk of replicates. `lanes`, `rows` and `serial` turn it into a function
+A kernel says how to compute one chunk of replicates. `lanes` and `rows` turn it into a function
 of a flat batch that bounds its memory and uses every core. `vmap` of that function merges the new axis
 into the batch, so a user's `vmap` runs the same program as a batched call.
 """
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,17 +26,23 @@ _ACCELERATOR_BUDGET = 1 << 29
 
 def use_all_cores() -> None:
     """Spread batches over every CPU core. Call it once, before JAX's first computation."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if jax.config.values["jax_num_cpu_devices"] == cores:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if jax.config.values["jax_num_cpu_devices"] == count:
         return
     try:
-        jax.config.update("jax_num_cpu_devices", cores)
+        jax.config.update("jax_num_cpu_devices", count)
     except RuntimeError as error:
         raise RuntimeError("call jbg.use_all_cores() before JAX's first computation") from error
 
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def cores() -> list[Any]:
+    """The devices that a batch is spread over: one a core after `use_all_cores`, unless it is spread already."""
+    asked = on_cpu() and jax.config.values["jax_num_cpu_devices"] > 1 and jax.sharding.get_abstract_mesh().empty
+    return jax.local_devices() if asked else jax.local_devices()[:1]
 
 
 def chunk_width(footprint: int, cpu_width: int) -> int:
@@ -77,9 +83,9 @@ def broadcast_call(batched: Kernel, key: Array | None = None, /, **named: tuple[
     ranks = tuple(rank for _, rank in named.values())
     shape = batch_shape(key, **named)
 
-    def flatten(leaf: Array, rank: int) -> Array:
-        core = leaf.shape[leaf.ndim - rank :]
-        return jnp.broadcast_to(leaf, shape + core).reshape(math.prod(shape), *core)
+    def flatten(leaf: Any, rank: int) -> Any:
+        core, xp = leaf.shape[leaf.ndim - rank :], jnp if isinstance(leaf, Array) else np
+        return xp.broadcast_to(leaf, shape + core).reshape(math.prod(shape), *core)
 
     flat = jax.tree.map(flatten, args, ranks)
     if key is not None:
@@ -107,15 +113,16 @@ def replicate_keys(key: Array, shape: tuple[int, ...]) -> Array:
     return fold_in_each(key, jnp.arange(math.prod(shape))).reshape(shape)
 
 
-def fold_in_each(key: Array, indices: Array) -> Array:
+@jax.jit
+def fold_in_each(key: Array, indices: Any) -> Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
 
 
-def mesh_of(devices: list[Any]) -> Mesh:
+def mesh_of(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.array(devices), ("replicate",), axis_types=(AxisType.Auto,))
 
 
-def shard(run: Kernel, devices: list[Any]) -> Kernel:
+def shard(run: Kernel, devices: Sequence[Any]) -> Kernel:
     """`run` on an equal share of the first axis on each device."""
     spec = PartitionSpec("replicate")
     return jax.shard_map(run, mesh=mesh_of(devices), in_specs=spec, out_specs=spec, check_vma=False)
@@ -148,10 +155,9 @@ def _batch_size(args: Any) -> int:
 
 def _across_cores(run: Kernel, args: Any) -> Any:
     size = _batch_size(args)
-    asked = on_cpu() and jax.config.values["jax_num_cpu_devices"] > 1
-    if not asked or size < 2 or not jax.sharding.get_abstract_mesh().empty:
+    devices = cores()
+    if len(devices) < 2 or size < 2:
         return run(*args)
-    devices = jax.local_devices()
     if size % len(devices):
         padded = np.minimum(np.arange(size + -size % len(devices)), size - 1)
         args = jax.tree.map(lambda leaf: leaf[padded], args)

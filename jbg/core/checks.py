@@ -9,9 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jbg.core import batching
+
 
 def real_array(name: str, value: Any, rank: int = 0) -> Any:
     """`value` as a NumPy or JAX array of real numbers whose last `rank` axes are not empty."""
+    if _is_pinned(value):
+        value = np.asarray(value)
     if not isinstance(value, Array):
         try:
             traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
@@ -22,18 +26,29 @@ def real_array(name: str, value: Any, rank: int = 0) -> Any:
         raise ValueError(f"{name} must hold real numbers, not {value.dtype}")
     if value.ndim < rank or 0 in value.shape[value.ndim - rank :]:
         raise ValueError(f"{name} needs a last axis with at least one entry, but has shape {value.shape}")
+    if not np.dtype(value.dtype).isnative:
+        value = value.astype(value.dtype.newbyteorder())
     if isinstance(value, np.ma.MaskedArray):
         value = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
     return value
 
 
+def _is_pinned(value: Any) -> bool:
+    """An array placed on one CPU device cannot be spread over the others from inside `jit`."""
+    concrete = isinstance(value, Array) and not isinstance(value, jax.core.Tracer)
+    return concrete and value.committed and len(value.devices()) < len(batching.cores())
+
+
 def floats(name: str, value: Any, rank: int = 0, like: Array | None = None) -> Array:
     """`value` as floats: of the type of `like`, or else its own as JAX canonicalises it."""
     value = real_array(name, value, rank)
-    if like is not None:
-        return jnp.asarray(value, like.dtype)
-    own = jnp.promote_types(value.dtype, jnp.float32) if jnp.issubdtype(value.dtype, jnp.floating) else float
-    return jnp.asarray(value, jax.dtypes.canonicalize_dtype(own))
+    return jnp.asarray(value, float_type(value) if like is None else like.dtype)
+
+
+def float_type(array: Any) -> np.dtype:
+    """The precision in which an array is worked on: at least float32."""
+    own = jnp.promote_types(array.dtype, jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else float
+    return jax.dtypes.canonicalize_dtype(own)
 
 
 def length(name: str, value: Array, expected: int, each: str) -> None:

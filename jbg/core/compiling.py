@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jbg.core.batching import on_cpu
 
 # The mark is not a documented interface, so it is used only on releases that pass our tests with it.
-_TESTED_RELEASES = ((0, 10), (0, 11), (0, 12))
+_TESTED_RELEASES = ((0, 10), (0, 12))
 
 # XLA hands reductions from this size on to a library, which a single kernel cannot call.
 LIBRARY_SIZE = 4096
@@ -54,7 +54,7 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     differentiable = jax.custom_jvp(marked)
     differentiable.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return differentiable if on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES else plain
+    return lambda *args: (differentiable if on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES else plain)(*args)
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

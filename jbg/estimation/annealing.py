@@ -45,6 +45,8 @@ def run(
 ) -> tuple[State, Tally | None]:
     """Carry out a plan, either learning the wavelet or tallying draws. Runs draw independently by `number`."""
     sampled = plan.settling + plan.draws
+    # A burst in the noise stands in for a thicket of spikes, which a minimum distance forbids anyway.
+    bursts = plan.unruly & ~plan.empty & (rules.min_distance is None)
 
     def redrawn(state: State, step: Array, greedy: Array) -> State:
         state = single_kernel(partial(_redrawn, rules))(seed, number * (1 << 20) + step, state, plan.cooling, greedy)
@@ -55,11 +57,11 @@ def run(
         moves = (step > 0) & ~plan.empty
         new = lax.cond(moves, redrawn, lambda state, *_: state, state, step, settled >= sampled)
         coloured = plan.unruly | (settled >= plan.settling // 2)
-        new = single_kernel(full_model.refitted)(data, new, coloured, plan.unruly & (step > 2))
+        new = single_kernel(full_model.refitted)(data, new, coloured, bursts & (step > 2))
         if not learn:
             counts = jnp.where(plan.empty, settled == sampled, (settled >= plan.settling) & (settled < sampled))
             total = single_kernel(partial(_added, rules))(total, new, counts)
-        cooling = (new.contrast > 0.99 * plan.cooling * state.contrast) & (step < _MOST_COOLING)
+        cooling = (new.contrast > jnp.minimum(0.99 * plan.cooling, 1.15) * state.contrast) & (step < _MOST_COOLING)
         return new, total, step + 1, settled + ((settled >= plan.settling) | ~cooling)
 
     total = None if learn else jax.tree.map(jnp.zeros_like, jax.eval_shape(partial(tally, rules), state))

@@ -10,13 +10,12 @@ from jbg.core import arrays, streams
 from jbg.estimation import annealing, full_model
 from jbg.estimation.annealing import Plan
 from jbg.estimation.full_model import State
-from jbg.estimation.noise import K
 from jbg.estimation.tally import Tally
 from jbg.inference.problem import Observed
 from jbg.inference.window import Rules
 from jbg.status import Status
 
-_DRAWS = K("DRAWS", 120)  # for each chain
+_DRAWS = 120  # for each chain
 
 
 class Averaged(NamedTuple):
@@ -34,8 +33,8 @@ def average(rules: Rules, key: Array, observed: Observed, wavelet: Array, effort
         # In turn: noise alone, tame noise, unruly noise, then the better kind from its end and from scratch.
         best, top, best_is_unruly = carry
         unruly = jnp.where(run < 3, run != 1, best_is_unruly)
-        cooling = K("COOL2", 1.1) ** (1 / effort)
-        plan = Plan(run == 0, unruly, cooling, K("SETTLE2", 15), jnp.where(run < 3, 0, draws))
+        cooling = 1.1 ** (1 / effort)
+        plan = Plan(run == 0, unruly, cooling, 15, jnp.where(run < 3, 0, draws))
         state, tally = annealing.run(rules, False, data, seed, run, arrays.select(run == 3, best, blank), plan)
         value = full_model.score(data, state)
         return arrays.select((run > 0) & (value > top), (state, value, unruly), carry), (tally, value, full_model.needs_float64(state))

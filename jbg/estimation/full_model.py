@@ -42,7 +42,7 @@ class State(NamedTuple):
 
 def most_contrast(dtype: jnp.dtype) -> float:
     """Past this, rounding decides which spikes are needed."""
-    return 1e5 if dtype == jnp.float32 else 1e9
+    return 1e5 if dtype == jnp.float32 else 1e8
 
 
 def needs_float64(state: State) -> Array:
@@ -83,7 +83,7 @@ def refitted(data: Observed, state: State, coloured: Array, bursts: Array) -> St
     slow_power = state.colour.variance / jnp.sum(state.colour.whitener) ** 2
     baseline, drift_cost = noise.fit_baseline(residual, state.weights.reshape(shape), taps, slow_power)
     residual = jnp.where(data.weights > 0, residual - baseline, 0).ravel()
-    floor = power * jnp.finfo(power.dtype).eps ** 2
+    floor = jnp.maximum(strength(state), power) / most_contrast(power.dtype) / 2
     unpredicted = 2 * math.pi * math.e * power
     colour = noise.fit_colour(residual, state.weights, coloured * jnp.int32(MOST_ORDER), power, floor)
     innovations, whitened = noise.whiten(residual, colour.whitener), noise.whiten(arrays.pad(state.wavelet, 0, MOST_ORDER), colour.whitener)
@@ -92,7 +92,10 @@ def refitted(data: Observed, state: State, coloured: Array, bursts: Array) -> St
     hot = jnp.maximum(colour.variance, state.spike_var * jnp.sum(whitened**2) / state.contrast)
     levels, level_cost = noise.fit_levels(innovations.reshape(shape), usable, taps, jnp.where(bursts, hot, jnp.inf))
     used = jnp.sum(usable)
-    variance = jnp.sum((usable * levels).ravel() * innovations**2) / used + floor
+    # Rescaled rather than measured again, so that it keeps the colour's floors.
+    squares = usable * innovations.reshape(shape) ** 2
+    ratio = arrays.divide(jnp.sum(squares * levels), jnp.sum(squares.ravel() * state.weights))
+    variance = jnp.maximum(colour.variance * ratio, floor)
     cost = drift_cost + level_cost + noise.overhead(colour.order, used, jnp.sum(data.weights), unpredicted)
 
     count, least = jnp.sum(state.signal != 0, dtype=power.dtype), _LEAST_CONTRAST * variance / jnp.sum(whitened**2)

@@ -10,9 +10,10 @@ from jax import Array, lax
 
 from jbg.core import arrays
 
-import os
-K = lambda name, default: eval(os.environ.get(name, repr(default)))
 MOST_ORDER = 8
+# White noise added to the residual, as a share of its power. Without it the whitener would magnify the
+# stop band of a filtered recording until nothing else counted.
+_PREWHITENING = 0.005
 _DRIFT_REACH = 5  # blocks, either way
 
 
@@ -46,17 +47,19 @@ def fit_colour(residual: Array, weights: Array, most_order: Array, data_power: A
         forward, backward, colour, best, least = carry
         usable = colour.usable & arrays.pad(colour.usable, 1, -1)
         forward, backward = jnp.where(usable, forward, 0), jnp.where(usable, arrays.pad(backward, 1, -1), 0)
-        power = jnp.sum(weights * (forward * forward + backward * backward))
-        reflection = -2 * arrays.divide(jnp.sum(weights * forward * backward), power)
+        order, whitener = colour.order + 1, colour.whitener
+        mirrored = jnp.where(lags <= order, whitener[jnp.maximum(order - lags, 0)], 0)
+        used = jnp.sum(usable, dtype=residual.dtype)
+        power = jnp.sum(weights * (forward * forward + backward * backward)) / 2 + used * ridge * jnp.sum(whitener**2)
+        reflection = -arrays.divide(jnp.sum(weights * forward * backward) + used * ridge * jnp.sum(whitener * mirrored), power)
         forward, backward = forward + reflection * backward, backward + reflection * forward
-        order = colour.order + 1
-        mirrored = jnp.where(lags <= order, colour.whitener[jnp.maximum(order - lags, 0)], 0)
-        variance = arrays.divide((1 - reflection**2) * power / 2, jnp.sum(usable, dtype=residual.dtype))
-        colour = Colour(colour.whitener + reflection * mirrored, order, jnp.maximum(variance, floor), usable)
+        variance = jnp.maximum(arrays.divide((1 - reflection**2) * power, used), floor)
+        colour = Colour(whitener + reflection * mirrored, order, variance, usable)
         new = cost(colour)
         return forward, backward, colour, arrays.select(new < least, colour, best), jnp.minimum(new, least)
 
     variance = jnp.maximum(jnp.sum(weights * residual * residual) / count, floor)
+    ridge = _PREWHITENING * variance
     white = Colour((lags == 0).astype(residual.dtype), jnp.int32(0), variance, seen)
     return lax.fori_loop(0, most_order, raise_order, (residual, residual, white, white, cost(white)))[3]
 
@@ -111,8 +114,8 @@ def fit_levels(innovations: Array, usable: Array, taps: int, calm_var: Array) ->
         typical = jnp.sum(squares) / jnp.sum(usable)
         variances = jnp.maximum((jnp.sum(squares, 1) + 8 * typical) / (jnp.sum(usable, 1) + 8), typical / 100)
         levels = (jnp.exp(jnp.mean(jnp.log(variances))) / variances)[:, None]
-    reach = max(taps // K("BR", 4), 8)
+    reach = max(taps // 4, 8)
     local = arrays.moving_sum((levels * squares).ravel(), reach).reshape(squares.shape) / (2 * reach + 1)
-    excess = jnp.clip(local / calm_var - K("BT", 2), 0, 1e4)
+    excess = jnp.clip(local / calm_var - 2, 0, 1e4)
     cost = jnp.sum(usable * jnp.minimum(excess, 1)) / (2 * reach + 1) * 2 * jnp.log(jnp.sum(usable))
-    return levels / (1 + K("BS", 1) * excess), cost
+    return levels / (1 + excess), cost

@@ -6,7 +6,7 @@ enough agree, varies the best wavelet until no variation gains, and ends with on
 
 import math
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from jbg.core import arrays, streams
 from jbg.estimation import annealing, full_model, occam, starts, student_t
 from jbg.estimation.annealing import Plan
 from jbg.estimation.full_model import State
-from jbg.estimation.noise import K
 from jbg.inference.problem import Observed
 from jbg.inference.window import Rules
 from jbg.status import Status
@@ -77,8 +76,8 @@ class _Step(IntEnum):
 class Learned(NamedTuple):
     """A wavelet, and the search's advice about it."""
 
-    wavelet: Array
-    status: Array
+    wavelet: Any
+    status: Any
 
 
 class _Run(NamedTuple):
@@ -105,8 +104,8 @@ def find_wavelet(rules: Rules, taps: int, key: Array, data: Observed, effort: Ar
 
     def attempt(search: _Search) -> _Search:
         start, slow = _next_start(search), search.step == _Step.SLOW
-        cooling = jnp.where(slow, K("COOLS", 1.2) ** (1 / effort), K("COOL", 1.4)).astype(dtype)
-        settling = jnp.where(slow, jnp.ceil(K("SETS", 60) * effort), K("SETTLE", 10)).astype(jnp.int32)
+        cooling = jnp.where(slow, 1.2 ** (1 / effort), 1.4).astype(dtype)
+        settling = jnp.where(slow, jnp.ceil(60 * effort), 10).astype(jnp.int32)
         plan = Plan(search.step == _Step.NOISE_ALONE, start.unruly, cooling, settling, 0)
         state = full_model.blank(data, _first_wavelet(rules, start, data, search.best.state, search.null.state))
         state, _ = annealing.run(rules, True, data, seed, search.number, state, plan)
@@ -172,7 +171,7 @@ def _after(search: _Search, start: Start, run: _Run, effort: Array) -> _Search:
     finished = jnp.select(
         [step == _Step.FRESH, step == _Step.VARIED],
         [
-            (tried >= jnp.maximum(effort * len(_FRESH), 2)) | (streak + 1 >= K("AG", _AGREEING_STARTS) * effort) & (tried >= 2),
+            (tried >= jnp.maximum(effort * len(_FRESH), 2)) | (streak + 1 >= _AGREEING_STARTS * effort) & (tried >= 2),
             (tried >= 4 * effort * len(_VARIED)) | (streak >= effort * len(_VARIED)),
         ],
         True,

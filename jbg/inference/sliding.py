@@ -13,12 +13,7 @@ from jax import Array, lax
 from jbg.core import arrays, batching, streams
 from jbg.core.compiling import single_kernel
 from jbg.inference import window
-from jbg.inference.window import ARRIVAL_SPREAD, Design, Draws, Prior, Rules, Window
-
-
-def window_shape(taps: int) -> tuple[int, int]:
-    """Sites and slots of a window. It spans the wavelet's main lobes, whose spikes depend on each other."""
-    return (32, 8)
+from jbg.inference.window import ARRIVAL_SPREAD, SITES, SLOTS, Design, Draws, Prior, Rules, Window
 
 
 def sweep(
@@ -29,36 +24,36 @@ def sweep(
     Site k touches entries k to k + L − 1 of `residual` and `weights`, where a weight is a precision.
     A site that touches no observed sample gets no spike.
     """
-    (width, capacity), taps, sites = window_shape(len(wavelet)), len(wavelet), len(signal)
-    phases = 1 + -(-max(taps - 1, min(rules.min_distance or 0, sites)) // width)
-    stride = phases * width
-    count = -(-(sites + width - 1) // stride)
-    uniform, normal = streams.draws(seed, step, (2 * phases * count * capacity + 1,), jnp.float32)
-    order, choice = uniform[:-1].reshape(2, phases, count, capacity)
+    taps, sites = len(wavelet), len(signal)
+    phases = 1 + -(-max(taps - 1, min(rules.min_distance or 0, sites)) // SITES)
+    stride = phases * SITES
+    count = -(-(sites + SITES - 1) // stride)
+    uniform, normal = streams.draws(seed, step, (2 * phases * count * SLOTS + 1,), jnp.float32)
+    order, choice = uniform[:-1].reshape(2, phases, count, SLOTS)
     draws = Draws(order, choice, normal[: order.size].reshape(order.shape).astype(signal.dtype))
-    first = (uniform[-1] * width).astype(jnp.int32)
+    first = (uniform[-1] * SITES).astype(jnp.int32)
 
     def extended(values: Array) -> Array:
-        return arrays.pad(values, width, (count + 1) * stride - len(values))
+        return arrays.pad(values, SITES, (count + 1) * stride - len(values))
 
     whole = Window(extended(signal), None, extended(weights * residual), extended(weights))
     run = single_kernel(partial(_phases, rules, stride, sites))
-    return run(window.design_of(wavelet, width), prior, whole, draws, first + 1)[width : width + sites]
+    return run(window.design_of(wavelet), prior, whole, draws, first + 1)[SITES : SITES + sites]
 
 
 def _phases(rules: Rules, stride: int, sites: int, design: Design, prior: Prior, whole: Window, draws: Draws, first: Array) -> Array:
-    (span, width), (phases, count, _) = design.by_sample.shape, draws.order.shape
+    span, (phases, count, _) = len(design.by_sample), draws.order.shape
 
     def phase(state: Window, now: tuple[Array, Draws]) -> tuple[Window, None]:
         start, draws = now
         current = state._replace(blocked=_conflicts(state.signal != 0, rules.min_distance))
 
         def redraw(now: tuple[Array, Draws]) -> tuple[Array, Array]:
-            lengths = Window(width, width, span, span)  # type: ignore[arg-type]
+            lengths = Window(SITES, SITES, span, span)  # type: ignore[arg-type]
             cut = partial(lax.dynamic_slice_in_dim, start_index=now[0], allow_negative_indices=False)
             part = jax.tree.map(lambda values, length: cut(values, slice_size=length), current, lengths)
             return lax.cond(
-                (now[0] < width + sites) & (now[0] > 0),
+                (now[0] < SITES + sites) & (now[0] > 0),
                 lambda: window.redraw(rules, design, prior, part, now[1]),
                 lambda: (part.signal, part.residual),
             )
@@ -71,7 +66,7 @@ def _phases(rules: Rules, stride: int, sites: int, design: Design, prior: Prior,
         signal, residual = lax.map(redraw, inputs) if batching.on_cpu() else jax.vmap(redraw)(inputs)
         return state._replace(signal=written(state.signal, signal), residual=written(state.residual, residual)), None
 
-    return lax.scan(phase, whole, (first + width * jnp.arange(phases, dtype=jnp.int32), draws))[0].signal
+    return lax.scan(phase, whole, (first + SITES * jnp.arange(phases, dtype=jnp.int32), draws))[0].signal
 
 
 def _conflicts(spikes: Array, min_distance: int | None) -> Array:

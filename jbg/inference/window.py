@@ -7,6 +7,8 @@ band-limited wavelets. Work grows with the number of spikes rather than with L²
 Units make the noise variance 1. With G = HᵀWH and S the spikes, A = G[S, S] + I / spike_var.
 """
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,7 +19,9 @@ from jbg.core import arrays
 
 # Spikes this close are parts of one arrival between samples, so `min_distance` lets them be.
 ARRIVAL_SPREAD = 2
+SITES, SLOTS = 32, 8  # Wider windows mix no better, and XLA is slow to reduce more than 32 entries.
 _NOWHERE = -(1 << 30)
+_LAST = 1 << 30
 
 
 class Rules(NamedTuple):
@@ -56,9 +60,9 @@ class Design(NamedTuple):
     running_sum: Array
 
 
-def design_of(wavelet: Array, width: int) -> Design:
-    by_site = arrays.sliding(arrays.pad(wavelet, width - 1, width - 1), width + len(wavelet) - 1)[::-1]
-    return Design(by_site.T, by_site, by_site.T**2, jnp.triu(jnp.ones((width, width), jnp.float32)))
+def design_of(wavelet: Array) -> Design:
+    by_site = arrays.sliding(arrays.pad(wavelet, SITES - 1, SITES - 1), SITES + len(wavelet) - 1)[::-1]
+    return Design(by_site.T, by_site, by_site.T**2, jnp.triu(jnp.ones((SITES, SITES), jnp.float32)))
 
 
 class Draws(NamedTuple):
@@ -79,8 +83,7 @@ class _Slots(NamedTuple):
 
 def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Draws) -> tuple[Array, Array]:
     """New amplitudes for the window, and its new residual."""
-    capacity, width = len(draws.order), len(window.signal)
-    sites, slot_ids = jnp.arange(width, dtype=jnp.int32), jnp.arange(capacity, dtype=jnp.int32)
+    sites, slot_ids = jnp.arange(SITES, dtype=jnp.int32), jnp.arange(SLOTS, dtype=jnp.int32)
 
     def echo(site: Array) -> Array:
         return window.weights * _at(design.by_site, site)
@@ -98,7 +101,7 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
     def fill(slots: _Slots, slot: Array, site: Array) -> _Slots:
         row = arrays.matmul(echo(site), design.by_sample)
         links = lax.dynamic_index_in_dim(slots.solved, site, 1, keepdims=False, allow_negative_indices=False)
-        fresh = row - arrays.matmul(row.at[jnp.maximum(slots.site, 0)].get(mode="promise_in_bounds"), slots.solved)[:width]
+        fresh = row - arrays.matmul(row.at[jnp.maximum(slots.site, 0)].get(mode="promise_in_bounds"), slots.solved)[:SITES]
         pivot, b = 1 / prior.spike_var + jnp.maximum(_at(slots.energy, site), 0), _at(slots.match, site)
         links -= slot_ids == slot
         return slots._replace(
@@ -110,10 +113,10 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
     def without(slots: _Slots, slot: Array) -> tuple[Array, Array, Array, Array]:
         """The energy, match and blocked counts once a slot is emptied, and how its row feeds the others."""
         row, site = _at(slots.solved, slot), _at(slots.site, slot)
-        precision = jnp.where(site >= 0, 1 / _at(row, width + slot), 0)
-        energy = slots.energy + precision * row[:width] ** 2
-        match = slots.match + precision * row[width + capacity] * row[:width]
-        return energy, match, slots.blocked - conflicts(site), precision * row[width : width + capacity]
+        precision = jnp.where(site >= 0, 1 / _at(row, SITES + slot), 0)
+        energy = slots.energy + precision * row[:SITES] ** 2
+        match = slots.match + precision * row[SITES + SLOTS] * row[:SITES]
+        return energy, match, slots.blocked - conflicts(site), precision * row[SITES : SITES + SLOTS]
 
     def emptied(slots: _Slots, slot: Array, feed: Array) -> Array:
         return jnp.where((slot_ids == slot)[:, None], 0, slots.solved - feed[:, None] * _at(slots.solved, slot))
@@ -127,9 +130,11 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
         allowed = blocked == 0
         if rules.positive:
             solved = emptied(slots, slot, feed)
-            others = solved[:, width + capacity, None] - solved[:, :width] * mean
-            allowed &= (mean > 0) & jnp.all(others >= 0, 0)
-            gain += jnp.log(2.0)
+            others = solved[:, SITES + SLOTS, None]
+            allowed &= jnp.all((others < 0) | (others >= solved[:, :SITES] * mean), 0)
+            # The half-normal prior multiplies the odds by 2Φ(z); Φ is Page's logistic fit.
+            z = (mean * jnp.sqrt(spread / prior.spike_var)).astype(jnp.float32)
+            gain += math.log(2) - jnp.logaddexp(0, -z * (1.5976 + 0.070566 * z * z))
         gain = jnp.where(allowed, gain, -jnp.inf)
         top = arrays.largest(jnp.maximum(gain, 0))
         sharpness = jnp.where(prior.greedy, 1e6, 1).astype(jnp.float32)
@@ -151,7 +156,7 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
 
     def visit(carry: tuple[_Slots, Array, Array]) -> tuple[_Slots, Array, Array]:
         slots, turn, stay_empty = carry
-        slot = turn % _MOST_SLOTS
+        slot = turn % SLOTS
         weights, empty = chances(slots, slot)
         site, total = _at(slots.site, slot), empty + jnp.sum(weights)
         stay = jnp.where(site >= 0, _at(weights, jnp.maximum(site, 0)), empty)
@@ -185,24 +190,20 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
         )
 
     # The low bits of a turn name its slot, which also breaks ties.
-    order = (draws.order * (1 << 23)).astype(jnp.int32) * _MOST_SLOTS + slot_ids
-    count = jnp.minimum(jnp.sum(window.signal != 0, dtype=jnp.int32), capacity)  # any more stay as they are
-    nowhere = jnp.full(capacity, _NOWHERE, jnp.int32)
+    order = (draws.order * (1 << 23)).astype(jnp.int32) * SLOTS + slot_ids
+    count = jnp.minimum(jnp.sum(window.signal != 0, dtype=jnp.int32), SLOTS)  # any more stay as they are
+    nowhere = jnp.full(SLOTS, _NOWHERE, jnp.int32)
     placed, signal, residual = lax.fori_loop(0, count, lift, (nowhere, window.signal, window.residual))
 
-    solved = jnp.zeros((capacity, len(_padded(signal, draws.normal, signal[0]))), signal.dtype)
+    solved = jnp.zeros((SLOTS, len(_padded(signal, draws.normal, signal[0]))), signal.dtype)
     energy = arrays.matmul(window.weights, design.squared)
     slots = _Slots(placed, solved, energy, arrays.matmul(residual, design.by_sample), window.blocked + (energy == 0))
     slots = lax.fori_loop(0, count, lambda slot, slots: fill(slots, slot, _at(placed, slot)), slots)
     start = (slots, jnp.min(order), jnp.float32(0))
     slots = lax.while_loop(lambda carry: carry[1] < _LAST, visit, start)[0]
 
-    start = (slots.site, slots.solved[:, width : width + capacity], slots.solved[:, width + capacity])
+    start = (slots.site, slots.solved[:, SITES : SITES + SLOTS], slots.solved[:, SITES + SLOTS])
     return lax.fori_loop(0, jnp.sum(slots.site >= 0, dtype=jnp.int32), draw, (*start, signal, residual))[3:]
-
-
-_MOST_SLOTS = 64
-_LAST = 1 << 30
 
 
 def _padded(links: Array, covariances: Array, mean: Array) -> Array:
@@ -219,6 +220,6 @@ def _first(mask: Array) -> Array:
     return jnp.where(from_end > 0, len(mask) - from_end, _NOWHERE)
 
 
-def _when(condition: Array, change, slots: _Slots) -> _Slots:
+def _when(condition: Array, change: Callable[[_Slots], _Slots], slots: _Slots) -> _Slots:
     """A loop of one turn or none: unlike `lax.cond`, it updates the slots in place."""
     return lax.while_loop(lambda carry: carry[0], lambda carry: (False, change(carry[1])), (condition, slots))[1]

@@ -4,7 +4,6 @@ The limit map is one to one, since 1, v, P(z² ≥ T | v) and E[z²; z² ≥ T |
 variance v. It is not onto, so an estimate may have no inverse.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -30,20 +29,19 @@ def corrected_mgml(z: Any) -> Estimate:
     return _corrected(checks.floats("z", z, 1))
 
 
-def invert_limit(params: Params) -> Estimate:
-    """The inverse of `mgml_limit`."""
-    return limits.on_params(_exact_inverse, model.checked_params(params))
+def invert_limit(params: Params, samples: int | None = None) -> Estimate:
+    """The inverse of `mgml_limit`. Give `samples` if `params` is an estimate from that many, so that its
+    sampling error, and not only rounding, decides what is ill-conditioned."""
+    params = model.checked_params(params)
+    exact = 1e-4 / float(jnp.finfo(params.rate.dtype).eps) ** 2
+    return limits.on_params(_inverse, params, exact if samples is None else float(checks.whole("samples", samples)))
 
 
 @jax.jit
 def _corrected(z: Array) -> Estimate:
     biased = mgml(z)
-    found = limits.on_params(partial(_inverse, z.shape[-1]), biased.params)
+    found = invert_limit(biased.params, z.shape[-1])
     return found._replace(status=jnp.where(failed(biased.status), biased.status, found.status))
-
-
-def _exact_inverse(params: Params) -> Estimate:
-    return _inverse(1e-4 / float(jnp.finfo(params.rate.dtype).eps) ** 2, params)
 
 
 def _at(point: Array) -> Params:
@@ -76,7 +74,7 @@ def _newton(target: Array) -> tuple[Array, Array]:
     return lax.while_loop(unfinished, step, (jnp.int32(0), target, jnp.zeros(target.shape[1:], bool)))[1:]
 
 
-def _inverse(samples: float, biased: Params) -> Estimate:
+def _inverse(biased: Params, samples: Array) -> Estimate:
     standard, status = limits.standardised(biased)
     # No mixture has a class below T whose mean square reaches T / 3.
     possible = (status == 0) & (model.decision_threshold(lax.stop_gradient(standard)) > 3)

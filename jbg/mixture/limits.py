@@ -41,9 +41,9 @@ def gl_limit(params: Params) -> Estimate:
 
 
 @partial(jax.jit, static_argnums=0)
-def on_params(kernel: batching.Kernel, params: Params) -> Any:
-    width = batching.chunk_width(32 * _GRID, 64)
-    return batching.broadcast_call(batching.lanes(kernel, width), params=(params, model.RANKS))
+def on_params(kernel: batching.Kernel, params: Params, *scalars: Array) -> Any:
+    batched = batching.lanes(kernel, batching.chunk_width(32 * _GRID, 64))
+    return batching.broadcast_call(batched, None, params=(params, model.RANKS), **{str(i): (x, 0) for i, x in enumerate(scalars)})
 
 
 def standardised(params: Params) -> tuple[Params, Array]:

@@ -2,6 +2,6 @@
 
 from jbg.study.checkpoints import Stored, load
 from jbg.study.running import run, summarize, sweep
-from jbg.study.summaries import Statistic, Summary
+from jbg.study.summaries import Statistic, Summary, summary_of
 
-__all__ = ["Statistic", "Stored", "Summary", "load", "run", "summarize", "sweep"]
+__all__ = ["Statistic", "Stored", "Summary", "load", "run", "summarize", "summary_of", "sweep"]

@@ -1,7 +1,8 @@
 """A replicate function compiled once, for chunks of replicates spread over every device."""
 
+import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jbg.core import batching, compiling
+from jbg.study.summaries import by_path
 
 _CACHED_BYTES = 1 << 21  # the largest array of a chunk should stay in a CPU's cache
 _CPU_BYTES = 1 << 26
@@ -21,31 +23,22 @@ class Program:
     """`leaves` holds the shape and type of each array that one replicate returns, by its dotted path."""
 
     def __init__(self, replicate_fn: Callable[[Array], Any], key: Array, replicates: int, chunk_size: int | None):
-        self._one, self._impl = jax.jit(replicate_fn), jax.random.key_impl(key)
+        self._one, self._impl = _jitted(replicate_fn), jax.random.key_impl(key)
         self.key_data = np.asarray(jax.random.key_data(key))
-        self._devices = jax.devices()
+        self._devices = tuple(jax.devices())
         traced = self._trace()
-        paths, self._structure = jax.tree.flatten_with_path(traced.out_info)
-        if not paths:
-            raise ValueError("replicate_fn must return at least one array")
-        self._is_key = [jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for _, leaf in paths]
-        self.leaves = {
-            jax.tree_util.keystr(path, simple=True, separator=".") or "value": jax.eval_shape(_plain, leaf) for path, leaf in paths
-        }
-        if len(self.leaves) < len(paths):
-            raise ValueError("the arrays that replicate_fn returns must have distinct paths")
+        self._structure, leaves = jax.tree.structure(traced.out_info), by_path(traced.out_info)
+        self._is_key = [jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in leaves.values()]
+        self.leaves = {name: jax.eval_shape(_plain, leaf) for name, leaf in leaves.items()}
         count = len(self._devices)
         self._share = min(-(-replicates // count), -(-chunk_size // count) if chunk_size else _fitting_share(traced))
 
     def chunks(self, start: int, stop: int) -> Iterator[dict[str, np.ndarray]]:
         """The results of replicates `start` to `stop`, a chunk at a time, on every process."""
         size = self._share * len(self._devices)
-        # With several processes each needs a whole copy; one process reads the shards where they are.
-        whole = NamedSharding(batching.mesh_of(self._devices), PartitionSpec()) if jax.process_count() > 1 else None
-        compute = jax.jit(self._over(self._devices, self._share), out_shardings=whole)
         pending: list[tuple[int, list[Array]]] = []
         for first in range(start, stop, size):
-            pending.append((first, compute(self.key_data, np.uint32(first))))
+            pending.append((first, _chunk(self._one, self._impl, self._devices, self._share, self.key_data, np.uint32(first))))
             # One chunk stays in flight, so that the devices work while the host stores.
             while len(pending) > (first + size < stop):
                 begin, arrays = pending.pop(0)
@@ -58,19 +51,8 @@ class Program:
 
     def fingerprint(self) -> str:
         """A hash of what the function computes, its constants included, whatever the chunks and devices."""
-        text = jax.jit(self._over(jax.local_devices()[:1], 1)).lower(self.key_data, np.uint32(0)).as_text()
+        text = _chunk.lower(self._one, self._impl, tuple(jax.local_devices()[:1]), 1, self.key_data, np.uint32(0)).as_text()
         return hashlib.sha256(text.encode()).hexdigest()
-
-    def _over(self, devices: list[Any], share: int) -> Callable[[Array, Array], list[Array]]:
-        def chunk(key_data: Array, first: Array) -> list[Array]:
-            indices = first + jnp.arange(share * len(devices), dtype=jnp.uint32)
-            return batching.shard(on_device, devices)(jnp.tile(key_data, (len(devices), 1)), indices)
-
-        def on_device(key_data: Array, indices: Array) -> list[Array]:
-            keys = batching.fold_in_each(jax.random.wrap_key_data(key_data[0], impl=self._impl), indices)
-            return [_plain(leaf) for leaf in jax.tree.leaves(jax.vmap(self._one)(keys))]
-
-        return chunk
 
     def _trace(self) -> Any:
         """Traced as on a device, so that running it later finds the same trace."""
@@ -82,6 +64,27 @@ class Program:
 
         jax.eval_shape(batching.shard(probe, self._devices), np.tile(self.key_data, (len(self._devices), 1)))
         return traces[0]
+
+
+def _jitted(function: Callable) -> Callable:
+    """The same object for the same function, so that a second study of it compiles nothing."""
+    return _cached_jit(function) if isinstance(function, Hashable) else jax.jit(lambda key: function(key))
+
+
+_cached_jit = functools.lru_cache(16)(jax.jit)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _chunk(one: Callable, impl: Any, devices: tuple, share: int, key_data: Array, first: Array) -> list[Array]:
+    def on_device(key_data: Array, indices: Array) -> list[Array]:
+        keys = batching.fold_in_each(jax.random.wrap_key_data(key_data[0], impl=impl), indices)
+        return [_plain(leaf) for leaf in jax.tree.leaves(jax.vmap(one)(keys))]
+
+    indices = first + jnp.arange(share * len(devices), dtype=jnp.uint32)
+    arrays = batching.shard(on_device, devices)(jnp.tile(key_data, (len(devices), 1)), indices)
+    if len({device.process_index for device in devices}) == 1:
+        return arrays
+    return jax.lax.with_sharding_constraint(arrays, NamedSharding(batching.mesh_of(devices), PartitionSpec()))
 
 
 def _plain(leaf: Array) -> Array:

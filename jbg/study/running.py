@@ -56,12 +56,8 @@ def summarize(
     `truth` maps the ends of paths to true values, as in {"rate": 0.1}; a NamedTuple will do.
     """
     program = _program(replicate_fn, key, replicates, chunk_size, settings)
-    named = truth._asdict() if hasattr(truth, "_asdict") else {} if truth is None else truth
-    if not isinstance(named, Mapping):
-        named = {"value": named}
-    named = {name: np.asarray(value, float) for name, value in named.items()}
-    moments = Moments(program.leaves, named)
-    return moments.summary(_drive(program, moments, replicates, checkpoint, settings or {}, named))
+    moments = Moments(program.leaves, truth)
+    return moments.summary(_drive(program, moments, replicates, checkpoint, settings or {}, moments.truth))
 
 
 def sweep(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jbg.status import Status, failed
@@ -57,7 +58,10 @@ class Moments:
 
     kind = "summary"
 
-    def __init__(self, leaves: Mapping[str, Any], truth: Mapping[str, Any]) -> None:
+    def __init__(self, leaves: Mapping[str, Any], truth: Any) -> None:
+        truth = truth._asdict() if hasattr(truth, "_asdict") else {} if truth is None else truth
+        truth = truth if isinstance(truth, Mapping) else {"value": truth}
+        self.truth = truth = {name: np.asarray(value, float) for name, value in truth.items()}
         self._statuses = [name for name in leaves if name.rpartition(".")[2] == "status"]
         values = [name for name in leaves if name not in self._statuses]
         for ending in truth:
@@ -107,6 +111,23 @@ class Moments:
                 good = good if shape[: good.ndim] == good.shape else good.reshape(len(good), -1).all(1)
                 kept = kept & good.reshape(good.shape + (1,) * (len(shape) - good.ndim))
         return kept
+
+
+def summary_of(results: Any, truth: Any = None) -> Summary:
+    """What `summarize` would give, for results that `run` has stacked. Its record is empty."""
+    arrays = {name: np.asarray(leaf) for name, leaf in by_path(results).items()}
+    moments = Moments({name: values[0] for name, values in arrays.items()}, truth)
+    moments.add(0, arrays)
+    return moments.summary({})
+
+
+def by_path(tree: Any) -> dict[str, Any]:
+    """A pytree's leaves by their dotted paths. A bare array is "value"."""
+    leaves = jax.tree.leaves_with_path(tree)
+    named = {jax.tree_util.keystr(path, simple=True, separator=".") or "value": leaf for path, leaf in leaves}
+    if not leaves or len(named) < len(leaves):
+        raise ValueError("replicate_fn must return at least one array, and each under a path of its own")
+    return named
 
 
 def _ends_with(name: str, ending: str) -> bool:

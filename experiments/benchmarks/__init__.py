@@ -1,0 +1,1 @@
+"""Every estimator beside its peers: python -m experiments.benchmarks --help"""

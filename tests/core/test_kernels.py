@@ -1,0 +1,81 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.random import threefry_2x32
+from scipy import stats
+
+import jbg
+from jbg import mixture
+from jbg.core import arrays, batching, streams
+from jbg.core.compiling import single_kernel
+from jbg.estimation import direct, hybrid
+from jbg.inference import gibbs, gml, kalman
+
+
+def test_the_stream_is_threefry():
+    seed, counters = jnp.array([123, 4567], jnp.uint32), jnp.arange(50, dtype=jnp.uint32)
+    expected = threefry_2x32(seed, jnp.concatenate([jnp.full(50, 9, jnp.uint32), counters]))
+    np.testing.assert_array_equal(jnp.concatenate(streams.words(seed, 9, counters)), expected)
+
+
+def test_draws_are_uniform_normal_and_unrelated():
+    uniform, normal = map(np.asarray, streams.draws(streams.seed_of(jax.random.key(0)), 3, (100_000,), jnp.float32))
+    assert stats.kstest(uniform, "uniform").pvalue > 1e-3
+    assert stats.kstest(normal, "norm").pvalue > 1e-3
+    assert stats.pearsonr(uniform, normal).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(("size", "taps"), [(5, 1), (9, 9), (200, 41), (300_000, 130)])
+def test_array_helpers_equal_numpy(x64, size, taps):
+    rng = np.random.default_rng(size)
+    values, wavelet = rng.normal(size=size), rng.normal(size=taps)
+    np.testing.assert_allclose(arrays.convolve(values, wavelet), np.convolve(values, wavelet, "valid"), atol=1e-11)
+    np.testing.assert_allclose(arrays.back_project(values, wavelet), np.correlate(values, wavelet, "full"), atol=1e-11)
+    np.testing.assert_allclose(arrays.total(jnp.array(values)), values.sum(), atol=1e-9)
+    window = np.convolve(values, np.ones(2 * taps + 1))[taps:-taps]
+    np.testing.assert_allclose(arrays.moving_sum(jnp.array(values), taps), window, atol=1e-11)
+
+
+@pytest.mark.parametrize("size", [0, 3, 63, 700, 5000, 1_000_000])
+def test_a_single_kernel_changes_no_result(size):
+    """Unused, constant, empty and large arguments are those that XLA treats apart."""
+
+    def function(values, unused, constant):
+        grown = lax.fori_loop(0, 3, lambda _, x: jnp.tanh(x) + constant, values)
+        side = min(size, 1100)
+        return grown, jnp.outer(grown[:side], grown[:side]) @ grown[:side]
+
+    values = jnp.linspace(-1, 1, size)
+    found = jax.jit(lambda values: single_kernel(function)(values, values + 1, 0.5))(values)
+    for actual, expected in zip(found, function(values, None, 0.5), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4)
+
+
+KEY, Y, G = jax.random.key(0), np.ones((3, 50), np.float32), np.ones(4, np.float32)
+PARAMS = jbg.Params(G, 0.1, 1.0, 0.0, 0.1)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda y: (kalman.smooth(y, G, 1.0, 1.0), kalman.filter(y[0], G, 1.0, 1.0), direct.fit(y, G, 1.0, 1.0)),
+        lambda y: (gibbs.sample(KEY, y, PARAMS), gml.local_search(y, PARAMS), hybrid.fit(KEY, y, 4)),
+        lambda y: (mixture.corrected_mgml(y), mixture.ml(y), mixture.gl(y)),
+        lambda y: (jbg.deconvolve(KEY, y, 4, positive=True), jbg.posterior(KEY, y, 4)),
+    ],
+)
+def test_accelerator_programs_have_full_precision_and_no_host_calls(call, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    jax.clear_caches()
+    try:
+        assert not batching.on_cpu()
+        text = jax.jit(call).trace(Y).lower(lowering_platforms=("cuda",)).as_text()
+    finally:
+        jax.clear_caches()
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert all("HIGHEST" in product for product in products)
+    assert not re.search("callback|infeed|outfeed|xla_cpu_small_call", text)

@@ -1,0 +1,93 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from scipy.special import softmax
+
+import jbg
+from jbg import mixture
+from jbg.core import arrays, batching, streams
+from jbg.inference import gml, sliding
+from jbg.inference.window import Prior, Rules
+from tests import oracles
+
+WAVELET = np.array([1.0, 0.8, 0.3])
+TRACE = np.array([0.1, 1.2, 1.1, 0.5, 0.0, -0.4, -0.9, -0.2, 1.1, 0.6])
+PARAMS = jbg.Params(WAVELET, 0.15, 1.0, 0.0, 0.1)
+
+
+def test_with_one_tap_it_is_the_first_paper_s_criterion(x64):
+    spikes = np.abs(TRACE) > 1
+    expected = mixture.criterion(TRACE, spikes, mixture.Params(0.15, 1.0, 0.1))
+    np.testing.assert_allclose(gml.criterion(TRACE, spikes, PARAMS._replace(wavelet=[1.0])), expected, 1e-12)
+
+
+def test_log_joint_equals_dense_algebra(x64):
+    params = PARAMS._replace(background_var=0.01)
+    supports, logs, *_ = oracles.enumerate_supports(TRACE, params)
+    np.testing.assert_allclose(gml.log_joint(TRACE, supports, params), logs, 1e-11)
+
+
+@pytest.mark.parametrize("background_var", [0.0, 1e-3])
+def test_local_search_ends_where_no_flip_or_swap_gains(x64, background_var):
+    params = jbg.Params(oracles.ricker(11, 0.15), 0.06, 1.0, background_var, 0.01)
+    traces = np.array([oracles.spiky(np.random.default_rng(s), params.wavelet, 50, 0.06, 0.1)[0] for s in range(6)])
+    found, one = gml.local_search(traces, params), np.eye(60, dtype=bool)
+    for trace, spikes, value in zip(traces, np.asarray(found.spikes), found.criterion, strict=True):
+        swaps = [one[i] | one[j] for i in np.flatnonzero(spikes) for j in range(max(i - 3, 0), min(i + 4, 60))]
+        neighbours = spikes ^ np.vstack([one, *(swaps if background_var == 0 else [])])
+        np.testing.assert_allclose(gml.criterion(trace, spikes, params), value)
+        assert gml.criterion(trace, np.resize(neighbours, (200, 60)), params).min() > value - 1e-9
+
+
+def window_chains(rules, trace, weights, params, chains=48, sweeps=1500):
+    reach = len(params.wavelet) - 1
+    prior = Prior(jnp.log(params.rate / (1 - params.rate)), jnp.float32(params.spike_var), jnp.array(False))
+    wavelet, precision = jnp.array(params.wavelet), arrays.pad(jnp.array(weights / params.noise_var), reach, reach)
+
+    def sweep(seed, signal, step):
+        residual = arrays.pad(trace - arrays.convolve(signal, wavelet), reach, reach)
+        signal = sliding.sweep(rules, seed, step, signal, residual, precision, wavelet, prior)
+        return signal, signal
+
+    def chain(key):
+        return lax.scan(partial(sweep, streams.seed_of(key)), jnp.zeros(len(trace) + reach), jnp.arange(sweeps))[1][50:]
+
+    return np.asarray(lax.map(chain, jax.random.split(jax.random.key(0), chains)))
+
+
+@pytest.mark.parametrize("min_distance", [None, 5])
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_window_moves_equal_enumeration(min_distance, accelerator, monkeypatch):
+    def allowed(spikes):
+        gaps = np.subtract.outer(np.flatnonzero(spikes), np.flatnonzero(spikes))
+        return not np.any((gaps > 2) & (gaps < (min_distance or 0)))
+
+    monkeypatch.setattr(batching, "on_cpu", lambda: not accelerator)
+    weights = np.array([1, 1, 0, 1, 2, 1, 1, 0.5, 1, 1])
+    _, _, probability, mean, variance = oracles.enumerate_supports(TRACE, PARAMS, weights, allowed)
+    draws = window_chains(Rules(min_distance=min_distance), TRACE, weights, PARAMS, 24 if accelerator else 48)
+    unseen = 4 / draws[..., 0].size  # a site this rare may never be drawn, and so show no scatter
+    for values, exact in [(draws != 0, probability), (draws, mean), (draws**2, variance + mean**2)]:
+        oracles.assert_mean_is(np.mean(values, 1), exact, slack=unseen)
+
+
+def test_window_moves_keep_the_rules_across_windows():
+    trace = np.random.default_rng(0).normal(size=300)
+    draws = window_chains(Rules(True, 45), trace, np.ones(300), PARAMS, 2, 200).reshape(-1, 302)
+    gaps = np.concatenate([np.diff(np.flatnonzero(draw)) for draw in draws])
+    assert (draws >= 0).all() and (gaps >= 45).any()
+    assert not np.any((gaps > 2) & (gaps < 45))
+
+
+def test_positive_moves_match_the_truncated_posterior():
+    """Against importance sampling from the prior. Truncating one amplitude at a time is close, and not exact."""
+    rng, trace = np.random.default_rng(0), np.array([0.1, 1.2, 1.1, 0.5, 0.0, 0.4])
+    prior = np.abs(rng.normal(size=(2_000_000, 8))) * (rng.random((2_000_000, 8)) < 0.15)
+    share = softmax(-np.sum((trace - prior @ oracles.design(WAVELET, 6).T) ** 2, 1) / 0.2)
+    draws = window_chains(Rules(positive=True), trace, np.ones(6), PARAMS).reshape(-1, 8)
+    np.testing.assert_allclose(np.mean(draws != 0, 0), share @ (prior != 0), atol=0.05)
+    np.testing.assert_allclose(draws.mean(0), share @ prior, atol=0.05)

@@ -1,0 +1,193 @@
+"""Compiling takes seconds for each length, so most tests share traces of 300 samples and wavelets of 12 taps."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.signal import lfilter
+
+import jbg
+from jbg import Status
+from tests import oracles
+
+KEY, N, TAPS = jax.random.key(0), 300, 12
+WAVELET = np.array([0.25, -0.45, 0.7, 0.1, -0.35, -0.2, 0.25, 0, 0, 0, 0, 0])
+WAVELET /= np.linalg.norm(WAVELET)
+RICKER = oracles.ricker(31, 0.1)
+
+
+def planted(seed, count, noise_std=0.03, wavelet=WAVELET, n=N):
+    """Traces with plain spikes 20 or more apart, and the signal with each spike at its wavelet's first tap."""
+    rng = np.random.default_rng(seed)
+    places = np.arange(20, n - 40, 30)
+    signal = np.zeros((count, n))
+    for row in signal:
+        row[places + rng.integers(0, 10, len(places))] = rng.choice([-1, 1], len(places)) * rng.uniform(0.6, 1.5, len(places))
+    return lfilter(wavelet, 1, signal) + noise_std * rng.normal(size=signal.shape), signal
+
+
+def blind(traces, **options):
+    return jax.device_get(jbg.deconvolve(KEY, traces, TAPS, **options))
+
+
+def assert_finds(fit, signal, shift=2):
+    """Every spike on its very sample. Noise may add a faint event to one trace in five."""
+    table, (trace, sample) = jbg.events(fit), np.nonzero(signal)
+    plain = np.abs(table["amplitude"]) > 0.1 * np.abs(table["amplitude"]).max()
+    np.testing.assert_array_equal([table["trace"][plain], table["sample"][plain]], [trace, sample + shift])
+    assert np.sum(~plain) <= len(signal) / 5
+
+
+def test_blind_finds_the_spikes_and_the_wavelet_under_a_loose_bound():
+    traces, signal = planted(0, 6)
+    fit = blind(traces)
+    assert_finds(fit, signal)
+    assert not fit.status.any()
+    for wavelet, origin in zip(fit.wavelet, fit.origin, strict=True):
+        np.testing.assert_allclose(np.roll(wavelet, 2 - origin), WAVELET, atol=0.04)
+    np.testing.assert_allclose(np.roll(fit.signal, -2, 1), signal, atol=0.12)
+    np.testing.assert_allclose(np.std(traces - fit.fitted, 1), 0.03, rtol=0.2)
+    assert np.abs(fit.noise_ar).max() < 0.1
+    np.testing.assert_allclose(np.roll(blind(traces, origin=0).signal[0], fit.origin[0])[20:], fit.signal[0, 20:])
+
+
+def test_a_given_wavelet_keeps_its_scale_and_errors_are_honest():
+    traces, signal = planted(1, 30)
+    table = pd.DataFrame(jbg.events(jbg.deconvolve(KEY, traces, wavelet=-4 * WAVELET)))
+    true = signal[table["trace"], table["sample"]] / -4
+    scores = ((table["amplitude"] - true) / table["amplitude_std"])[true != 0]
+    assert len(scores) == np.count_nonzero(signal)
+    oracles.assert_mean_is(np.c_[scores, scores**2], [0, 1])
+
+
+def test_batch_vmap_and_loop_agree_and_nothing_compiles_twice(compilations):
+    traces, other = (jnp.asarray(planted(seed, 4)[0]) for seed in (2, 3))
+    keys = jax.random.split(KEY, 4)
+    batch = blind(traces)
+    compilations.clear()
+    blind(other)
+    assert not compilations
+    looped = [jbg.deconvolve(key, trace, TAPS).signal for key, trace in zip(keys, traces, strict=True)]
+    np.testing.assert_array_equal(looped, batch.signal)
+    mapped = jax.jit(jax.vmap(lambda key, trace: jbg.deconvolve(key, trace, TAPS)))(keys, traces)
+    np.testing.assert_allclose(mapped.signal, batch.signal, atol=1e-5)
+
+
+def test_bad_traces_get_a_status_and_leave_the_rest_alone():
+    traces, _ = planted(3, 6)
+    clean = blind(traces)
+    traces[0], traces[1, 9], traces[2], traces[3] = 0, np.inf, np.nan, 5
+    fit = blind(traces)
+    assert list(fit.status) == [Status.CONSTANT, Status.NOT_FINITE, Status.TOO_FEW_SAMPLES, Status.CONSTANT, 0, 0]
+    np.testing.assert_array_equal(fit.signal[4:], clean.signal[4:])
+    assert set(jbg.events(fit)["trace"]) == {4, 5}
+    assert jbg.deconvolve(KEY, traces[4], wavelet=0 * WAVELET).status == Status.BAD_PARAMETERS
+
+
+def test_units_offsets_and_integers_give_the_same_events():
+    traces, signal = planted(4, 2)
+    for changed in (1e-9 * traces, 1e9 * traces, traces + 1e9, np.rint(500 * traces).astype(">i2"), (traces * 500 + 2**30).astype(np.int32)):
+        fit = blind(changed)
+        assert_finds(fit, signal)
+        np.testing.assert_allclose(fit.baseline.mean(), np.median(changed), rtol=1e-6, atol=0.02 * np.ptp(changed))
+
+
+def test_gaps_mutes_and_clipping_do_not_bend_the_estimates():
+    traces, signal = planted(5, 4)
+    traces += 3
+    traces[0, 8::9] = np.nan
+    traces[1, 190:], signal[1, 190:] = np.nan, 0
+    traces[2, :45], traces[2, 280:], signal[2, :45] = 0, 0, 0
+    traces[3] = np.clip(traces[3], 2.45, 3.55)
+    fit = jax.device_get(jbg.deconvolve(KEY, traces, wavelet=WAVELET))
+    assert_finds(fit, signal, shift=0)
+    np.testing.assert_allclose(fit.signal, signal, atol=0.2)
+    np.testing.assert_allclose(fit.params.noise_var, 0.03**2, rtol=0.35)
+
+
+def test_drift_and_coloured_noise_are_found_and_shown():
+    clean, signal = planted(6, 8, 0)
+    drift = 7 + np.sin(np.arange(N) / 90)
+    fit = blind(clean + drift + lfilter([0.03], [1, -0.7], np.random.default_rng(0).normal(size=clean.shape)))
+    assert_finds(fit, signal)
+    np.testing.assert_allclose(fit.noise_ar.sum(1).mean(), 0.7, atol=0.1)
+    assert np.std(fit.baseline - drift) < 0.05
+
+
+def test_noise_alone_has_no_events():
+    white = np.random.default_rng(7).normal(size=(20, N))
+    for fit in (blind(white), blind(lfilter([1], [1, -0.9], white)), jbg.deconvolve(KEY, white, wavelet=WAVELET)):
+        assert len(jbg.events(fit)["trace"]) <= 1
+        assert np.sum(fit.status == Status.NO_SPIKES) >= 19
+
+
+def test_noise_free_data_give_the_spikes_without_x64():
+    traces, signal = planted(8, 3, 0)
+    traces[2, 45:], signal[2, 45:] = 0, 0
+    fit = jax.device_get(jbg.deconvolve(KEY, traces, wavelet=WAVELET))
+    assert fit.signal.dtype == np.float32 and not jax.config.jax_enable_x64 and not fit.status.any()
+    np.testing.assert_allclose(fit.signal, signal, atol=1e-3)
+    assert_finds(blind(traces[:2]), signal[:2])
+    inside = jax.jit(lambda traces: jbg.deconvolve(KEY, traces, wavelet=WAVELET))(traces)
+    assert (inside.status == Status.PRECISION_LIMITED).all()
+    assert_finds(inside, signal, shift=0)
+
+
+def test_probabilities_are_calibrated_under_a_band_limited_wavelet():
+    rng = np.random.default_rng(9)
+    traces, signals = map(np.array, zip(*(oracles.spiky(rng, RICKER, N, 0.05, 0.005**0.5) for _ in range(150)), strict=True))
+    probability = np.asarray(jbg.deconvolve(KEY, traces, wavelet=RICKER).spike_probability)[:, :-30]
+    spikes = signals[:, 30:-30] != 0
+    for low in np.arange(0, 1, 0.2):
+        inside = (probability >= low) & (probability <= low + 0.2)
+        # Neighbouring sites compete for one spike, so the traces are the independent draws.
+        oracles.assert_mean_is(np.sum(inside * (spikes - probability), 1), 0)
+
+
+def test_an_arrival_between_samples_is_one_event_with_its_time():
+    times, amplitudes = np.array([50.5, 110.25, 170.0, 230.7]), np.array([1, -0.8, 1.2, 0.9])
+    phase = (np.pi * 0.1 * (np.arange(N)[:, None] - times)) ** 2
+    trace = (1 - 2 * phase) * np.exp(-phase) @ amplitudes + 0.02 * np.random.default_rng(0).normal(size=N)
+    table = jbg.events(jbg.deconvolve(KEY, trace, wavelet=jbg.ricker(0.1), origin=15))
+    np.testing.assert_allclose(table["time"], times, atol=0.25)
+    np.testing.assert_allclose(table["amplitude"], amplitudes, atol=0.06)
+    assert (table["probability"] > 0.99).all()
+
+
+def test_a_gather_shares_one_wavelet_whatever_the_gains_and_the_dead_traces():
+    traces, signal = planted(10, 30, np.geomspace(0.02, 0.1, 30)[:, None])
+    traces *= np.geomspace(1e-3, 1e3, 30)[::-1, None]
+    traces[0], signal[0] = 0, 0
+    fit = blind(traces, shared=True)
+    np.testing.assert_allclose(fit.wavelet[1:], np.tile(WAVELET, (29, 1)), atol=0.01)
+    assert np.mean(np.roll(fit.spike_probability, -2, 1)[signal != 0] > 0.5) > 0.98
+
+
+def test_positive_and_min_distance_are_part_of_the_inference():
+    traces, signal = planted(11, 3)
+    signal = np.abs(signal)
+    echoed = -lfilter(WAVELET, 1, signal + 0.3 * np.roll(signal, 14, 1) * np.random.default_rng(0).random(N))
+    fit = blind(echoed + traces - planted(11, 3, 0)[0], positive=True, min_distance=20)
+    assert_finds(fit, signal)
+    assert fit.signal.min() >= 0 and (fit.wavelet[:, 2] < -0.6).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("wavelet_length", {}),
+        ("wavelet_length", {"wavelet_length": 5, "wavelet": WAVELET}),
+        ("wavelet_length", {"wavelet_length": 2.5}),
+        ("wavelet_length", {"wavelet_length": 51}),
+        ("wavelet", {"wavelet": np.ones((2, 5))}),
+        ("wavelet", {"wavelet": np.ones(1025)}),
+        ("origin", {"wavelet_length": 5, "origin": 5}),
+        ("min_distance", {"wavelet_length": 5, "min_distance": -1}),
+        ("effort", {"wavelet_length": 5, "effort": 0}),
+        ("positive", {"wavelet_length": 5, "positive": "yes"}),
+    ],
+)
+def test_bad_options_are_named(name, options):
+    with pytest.raises(ValueError, match=name):
+        jbg.deconvolve(KEY, np.ones((3, 50)), **options)
