@@ -23,11 +23,19 @@ def cases_of(module: dict[str, Any], seed: int, quick: bool) -> Iterator[tuple[s
     """Each case with its options, and its true rate, background variance and noise variance."""
     for snr_db in (20,) if quick else (20, 10, 40, 60):
         case = module["band_limited"](seed, 4 if quick else 100, snr_db)
-        yield f"band_limited {snr_db} dB", case, {"wavelet": case.wavelet}, (0.05, 0, 0.05 * 10 ** (-snr_db / 10))
+        yield (
+            f"band_limited {snr_db} dB",
+            case,
+            {"wavelet": case.wavelet},
+            (0.05, 0, 0.05 * 10 ** (-snr_db / 10)),
+        )
     if quick:
         return
     at_15_db = (0.05, 0, 0.05 * 10**-1.5)
-    for name, case, truth in [("table1", module["table1"](seed, 500), (0.03, 1e-4, 0.01)), ("ringing", module["ringing"](seed, 30), at_15_db)]:
+    for name, case, truth in [
+        ("table1", module["table1"](seed, 500), (0.03, 1e-4, 0.01)),
+        ("ringing", module["ringing"](seed, 30), at_15_db),
+    ]:
         yield name, case, {"wavelet_length": case.wavelet.shape[1]}, truth
         yield f"{name} at twice the length", case, {"wavelet_length": 2 * case.wavelet.shape[1]}, None
     for index in range(seed, seed + 3):
@@ -35,7 +43,9 @@ def cases_of(module: dict[str, Any], seed: int, quick: bool) -> Iterator[tuple[s
     yield "field", module["field"](seed, 100), {"wavelet_length": 10}, None
 
 
-def methods(name: str, case: Any, options: dict, truth: tuple | None, key: jax.Array, quick: bool) -> Iterator[tuple]:
+def methods(
+    name: str, case: Any, options: dict, truth: tuple | None, key: jax.Array, quick: bool
+) -> Iterator[tuple]:
     """Each method's name, signal, detections and wavelet."""
     fit = jbg.deconvolve(key, case.traces, origin=0, **options)
     yield "jbg", fit.signal, fit.spike_probability > 0.5, fit.wavelet
@@ -48,9 +58,16 @@ def methods(name: str, case: Any, options: dict, truth: tuple | None, key: jax.A
     yield "M1 given the truth", told.mean[:, -n:], told.spike_probability[:, -n:] > 0.5, case.wavelet
     if name in SPORCO:
         groups = [case.traces] if options.get("shared") else case.traces[:, None]
-        signals, wavelets = zip(*sparse_peers.in_parallel(sparse_peers.sporco, groups, *SPORCO[name]), strict=True)
+        signals, wavelets = zip(
+            *sparse_peers.in_parallel(sparse_peers.sporco, groups, *SPORCO[name]), strict=True
+        )
         signal = np.concatenate(signals)
-        yield "SPORCO, tuned", signal, np.abs(signal) > 0.1 * np.abs(signal).max(1, keepdims=True), np.array(wavelets)
+        yield (
+            "SPORCO, tuned",
+            signal,
+            np.abs(signal) > 0.1 * np.abs(signal).max(1, keepdims=True),
+            np.array(wavelets),
+        )
     elif name.endswith(("20 dB", "10 dB")):
         signal = np.array(sparse_peers.in_parallel(sparse_peers.lasso_cv, case.traces, case.wavelet[0]))
         yield "LassoLarsCV", signal, signal != 0, case.wavelet

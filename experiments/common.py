@@ -18,7 +18,9 @@ Experiment = Callable[..., tuple[pd.DataFrame, Figure | None]]
 def main(experiment: Experiment, **paths: str) -> None:
     """Run experiment(seed, quick, **paths) on every core. `paths` are further arguments, with their help."""
     file = Path(experiment.__code__.co_filename)
-    parser = argparse.ArgumentParser(f"python -m experiments.{file.stem}", description=experiment.__globals__["__doc__"])
+    parser = argparse.ArgumentParser(
+        f"python -m experiments.{file.stem}", description=experiment.__globals__["__doc__"]
+    )
     for name, meaning in paths.items():
         parser.add_argument(name, type=Path, help=meaning)
     parser.add_argument("--seed", type=int, default=0)
@@ -27,7 +29,9 @@ def main(experiment: Experiment, **paths: str) -> None:
     options = parser.parse_args()
     jbg.use_all_cores()
     began = time.perf_counter()
-    table, figure = experiment(options.seed, options.quick, **{name: getattr(options, name) for name in paths})
+    table, figure = experiment(
+        options.seed, options.quick, **{name: getattr(options, name) for name in paths}
+    )
     options.out.mkdir(parents=True, exist_ok=True)
     table.to_csv(options.out / f"{file.stem}.csv", index=False, float_format="%.5g")
     if figure is not None:

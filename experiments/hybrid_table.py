@@ -34,8 +34,17 @@ def replicate(key: jax.Array, schedule: str, sampler: str, start: str) -> dict:
     params, truth = table1_trace(data_key)
     found = hybrid.fit(fit_key, truth.trace, 10, schedule, sampler, start)
     # The paper scores x at samples 0 to n − 1, not the sites before the trace.
-    args = truth.signal[9:], truth.spikes[9:], params.wavelet, found.signal[9:], found.spike_probability[9:] > 0.5
-    scores = {shift: metrics.scores(*args, found.params.wavelet, shift == "removed") for shift in ("left", "removed")}
+    args = (
+        truth.signal[9:],
+        truth.spikes[9:],
+        params.wavelet,
+        found.signal[9:],
+        found.spike_probability[9:] > 0.5,
+    )
+    scores = {
+        shift: metrics.scores(*args, found.params.wavelet, shift == "removed")
+        for shift in ("left", "removed")
+    }
     return {"scores": scores, "status": found.status}
 
 
@@ -44,8 +53,13 @@ def summarised(scores: metrics.Scores) -> dict[str, float]:
     # A ratio of sums: each replicate's influence on it gives its standard error.
     influence = detection + (scores.hits - detection * scores.spikes) / scores.spikes.mean()
     row = {"mse_g_median": np.median(scores.mse_wavelet)}
-    for name, values in zip(MEASURES, (scores.mse_wavelet, scores.mse_signal, influence, scores.false_alarms), strict=True):
-        row |= {name: np.mean(values, dtype=float), f"{name}_error": np.std(values, ddof=1, dtype=float) / len(values) ** 0.5}
+    for name, values in zip(
+        MEASURES, (scores.mse_wavelet, scores.mse_signal, influence, scores.false_alarms), strict=True
+    ):
+        row |= {
+            name: np.mean(values, dtype=float),
+            f"{name}_error": np.std(values, ddof=1, dtype=float) / len(values) ** 0.5,
+        }
     return row
 
 
@@ -56,7 +70,11 @@ def experiment(seed: int, quick: bool) -> tuple[pd.DataFrame, Figure]:
         found = study.run(replicate, jax.random.key(seed), 8 if quick else 1024, settings=settings)
         good = found["status"] == 0
         for shift, scores in found["scores"].items():
-            row = settings | {"shift": shift, "failed": np.sum(~good)} | summarised(metrics.Scores(*(a[good] for a in scores)))
+            row = (
+                settings
+                | {"shift": shift, "failed": np.sum(~good)}
+                | summarised(metrics.Scores(*(a[good] for a in scores)))
+            )
             rows.append(row | {f"paper_{name}": value for name, value in zip(MEASURES, paper, strict=True)})
     table = pd.DataFrame(rows)
 

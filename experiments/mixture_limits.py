@@ -15,7 +15,10 @@ def experiment(seed: int, quick: bool) -> tuple[pd.DataFrame, Figure]:
         at = {noise_var: mixture.Params(rate, 10 * noise_var / rate, noise_var) for noise_var in (1.0, 0.1)}
         biased = mixture.mgml_limit(at[1.0]).params
         curves = {"MGML": biased.rate, "corrected MGML": mixture.invert_limit(biased).params.rate}
-        curves |= {f"GL, noise_var {noise_var:g}": mixture.gl_limit(params).params.rate for noise_var, params in at.items()}
+        curves |= {
+            f"GL, noise_var {noise_var:g}": mixture.gl_limit(params).params.rate
+            for noise_var, params in at.items()
+        }
     table = pd.DataFrame({"rate": rate} | {name: np.asarray(values) for name, values in curves.items()})
 
     figure, ax = panels(1, 1)

@@ -26,21 +26,33 @@ def experiment(seed: int, quick: bool) -> tuple[pd.DataFrame, Figure]:
         for sampler in ("collapsed", "joint"):
             for _ in range(2):  # The first call compiles.
                 began = time.perf_counter()
-                found = gibbs.sample(jax.random.split(chain_key, (chains, traces)), truth.trace, params, sweeps, sampler)
+                found = gibbs.sample(
+                    jax.random.split(chain_key, (chains, traces)), truth.trace, params, sweeps, sampler
+                )
                 seconds = (jax.block_until_ready(found), time.perf_counter() - began)[1] / (chains * traces)
             scatter = np.var(found.mean, 0, ddof=1).sum(-1)
             effective = (np.mean(found.variance, 0).sum(-1) + scatter) / scatter
             low, median, high = np.quantile(effective / seconds, [0.25, 0.5, 0.75])
             rows.append(
-                {"wavelet": name, "sampler": sampler, "sweeps_a_second": sweeps / seconds, "effective_samples": np.median(effective)}
+                {
+                    "wavelet": name,
+                    "sampler": sampler,
+                    "sweeps_a_second": sweeps / seconds,
+                    "effective_samples": np.median(effective),
+                }
                 | {"effective_a_second": median, "lower_quartile": low, "upper_quartile": high}
             )
     table = pd.DataFrame(rows)
 
     figure, ax = panels(1, 1)
-    spread = [table.effective_a_second - table.lower_quartile, table.upper_quartile - table.effective_a_second]
+    spread = [
+        table.effective_a_second - table.lower_quartile,
+        table.upper_quartile - table.effective_a_second,
+    ]
     ax.errorbar(table.effective_a_second, table.wavelet + ", " + table.sampler, xerr=spread, fmt="o")
-    ax.set(xscale="log", xlabel="effective samples a second\n(median and quartiles over traces)", ymargin=0.15)
+    ax.set(
+        xscale="log", xlabel="effective samples a second\n(median and quartiles over traces)", ymargin=0.15
+    )
     return table, figure
 
 

@@ -46,7 +46,14 @@ def posterior(
 
 @partial(jax.jit, static_argnums=(6, 7))
 def _sample(
-    keys: Array, traces: Array, starts: Array, offset: Any, origin: int, priors: Priors, draws: int, warm_up: int
+    keys: Array,
+    traces: Array,
+    starts: Array,
+    offset: Any,
+    origin: int,
+    priors: Priors,
+    draws: int,
+    warm_up: int,
 ) -> dict[str, Array]:
     priors = jax.tree.map(lambda value: jnp.asarray(value, traces.dtype), priors)
     return batching.broadcast_call(
@@ -62,7 +69,15 @@ def _sample(
 
 
 def _chain(
-    draws: int, warm_up: int, key: Array, trace: Array, start: Array, reference: Array, offset: Array, origin: Array, priors: Priors
+    draws: int,
+    warm_up: int,
+    key: Array,
+    trace: Array,
+    start: Array,
+    reference: Array,
+    offset: Array,
+    origin: Array,
+    priors: Priors,
 ) -> dict[str, Array]:
     taps, cleaned = len(start), cleaning.clean(trace, len(start))
     origin = jnp.where(origin == deconvolution.LARGEST_TAP, jnp.argmax(jnp.abs(reference)), origin)
@@ -72,7 +87,9 @@ def _chain(
 
     def turn(draw: Draw, index: Array) -> tuple[Draw, dict[str, Array]]:
         # The first half of the warm-up holds the wavelet, and lets the noise fall slowly, while spikes enter.
-        held = draw._replace(wavelet=start, noise_var=jnp.maximum(draw.noise_var, 0.85 ** index.astype(trace.dtype)))
+        held = draw._replace(
+            wavelet=start, noise_var=jnp.maximum(draw.noise_var, 0.85 ** index.astype(trace.dtype))
+        )
         held = held._replace(signal=draw.signal * jnp.sum(draw.wavelet * start))
         draw = advance(arrays.select(index < warm_up // 2, held, draw), index, cleaned.observed)
         return draw, aligned(draw)
@@ -94,5 +111,7 @@ def _chain(
 
     zero = jnp.zeros((), trace.dtype)
     first = Draw(jnp.zeros(len(trace) + taps - 1, trace.dtype), start, zero, zero + 0.02, zero + 20, zero + 1)
-    kept = jax.tree.map(lambda values: values[warm_up:], lax.scan(turn, first, jnp.arange(warm_up + draws))[1])
+    kept = jax.tree.map(
+        lambda values: values[warm_up:], lax.scan(turn, first, jnp.arange(warm_up + draws))[1]
+    )
     return arrays.nan_where(failed(cleaned.status), kept)

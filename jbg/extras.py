@@ -9,4 +9,6 @@ def require(package: str, purpose: str) -> ModuleType:
         return importlib.import_module(package)
     except ImportError as error:
         name = package.partition(".")[0]
-        raise ImportError(f'{purpose} needs {name}: run pip install ".[all]" in jbg\'s folder, or pip install {name}') from error
+        raise ImportError(
+            f'{purpose} needs {name}: run pip install ".[all]" in jbg\'s folder, or pip install {name}'
+        ) from error

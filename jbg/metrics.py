@@ -57,12 +57,18 @@ def _scores(remove_shift: bool, *values: Array) -> Scores:
     return batching.broadcast_call(batching.rows(partial(_score, remove_shift), width), None, **named)
 
 
-def _score(remove_shift: bool, x: Array, spikes: Array, g: Array, x_hat: Array, detected: Array, g_hat: Array) -> Scores:
+def _score(
+    remove_shift: bool, x: Array, spikes: Array, g: Array, x_hat: Array, detected: Array, g_hat: Array
+) -> Scores:
     if remove_shift:
         reach = len(g) - 1
         padded = arrays.pad(x_hat, reach, reach)
         lag = reach - jnp.argmax(jnp.abs(arrays.matmul(arrays.sliding(padded, len(x)), x)))
-        x_hat, detected, g_hat = arrays.shift(x_hat, lag), arrays.shift(detected, lag), arrays.shift(g_hat, -lag)
+        x_hat, detected, g_hat = (
+            arrays.shift(x_hat, lag),
+            arrays.shift(detected, lag),
+            arrays.shift(g_hat, -lag),
+        )
     k = arrays.divide(jnp.sum(x * x_hat), jnp.sum(x_hat * x_hat))
     true, found = spikes != 0, detected != 0
     errors = jnp.mean((x - k * x_hat) ** 2), jnp.mean((g - arrays.divide(g_hat, k)) ** 2)

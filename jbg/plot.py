@@ -19,7 +19,15 @@ def trace(traces: Any, fit: "Fit", index: int = 0, ax: Any = None, times: Any = 
     ax.plot(times, _row(traces, index), color="0.6", linewidth=0.8, label="data")
     ax.plot(times, fitted, color="C0", linewidth=0.9, label="fit")
     ax.plot(times, _row(fit.baseline, index), color="C2", linewidth=0.9, label="baseline")
-    ax.plot(times[samples], np.full(len(samples), 0.97), "v", color="C3", markersize=4, label="events", transform=ax.get_xaxis_transform())
+    ax.plot(
+        times[samples],
+        np.full(len(samples), 0.97),
+        "v",
+        color="C3",
+        markersize=4,
+        label="events",
+        transform=ax.get_xaxis_transform(),
+    )
     ax.margins(x=0, y=0.12)
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False, borderaxespad=0)
     ax.set_ylabel("trace")
@@ -58,19 +66,31 @@ def section(values: Any, ax: Any = None, times: Any = None, traces: Any = None) 
     return ax
 
 
-def overview(traces: Any, fit: "Fit", index: int = 0, times: Any = None, unit: str = "samples", numbers: Any = None) -> Any:
+def overview(
+    traces: Any, fit: "Fit", index: int = 0, times: Any = None, unit: str = "samples", numbers: Any = None
+) -> Any:
     """A figure of one trace, its residual and its wavelet, above section images if there is a gather."""
     count = int(np.prod(fit.status.shape))
     layout = [["trace", "trace", "wavelet"], ["residual", "residual", "wavelet"]]
     layout += [["data", "signal", "left"]] * (count > 3)
-    figure = extras.require("matplotlib.figure", "plotting").Figure((12, 9 if count > 3 else 5), layout="constrained")
+    figure = extras.require("matplotlib.figure", "plotting").Figure(
+        (12, 9 if count > 3 else 5), layout="constrained"
+    )
     axes = figure.subplot_mosaic(layout, height_ratios=[2, 1, 4][: len(layout)])
-    trace(traces, fit, index, axes["trace"], times).set_title(f"trace {index if numbers is None else numbers[index]}", loc="left")
+    trace(traces, fit, index, axes["trace"], times).set_title(
+        f"trace {index if numbers is None else numbers[index]}", loc="left"
+    )
     residual(traces, fit, index, axes["residual"], times).set_xlabel(f"time ({unit})", parse_math=False)
     wavelet(fit, index, axes["wavelet"])
     if count > 3:
-        images = {"data": traces - np.asarray(fit.baseline), "signal": fit.signal, "left": traces - np.asarray(fit.fitted)}
-        for (name, values), title in zip(images.items(), ("data less baseline", "signal", "residual"), strict=True):
+        images = {
+            "data": traces - np.asarray(fit.baseline),
+            "signal": fit.signal,
+            "left": traces - np.asarray(fit.fitted),
+        }
+        for (name, values), title in zip(
+            images.items(), ("data less baseline", "signal", "residual"), strict=True
+        ):
             section(values, axes[name], times, numbers).set_title(title)
         axes["left"].images[0].set_clim(axes["data"].images[0].get_clim())
         axes["data"].set_ylabel(f"time ({unit})", parse_math=False)

@@ -23,7 +23,9 @@ def planted(seed, count, noise_std=0.03, wavelet=WAVELET, n=N):
     places = np.arange(20, n - 40, 30)
     signal = np.zeros((count, n))
     for row in signal:
-        row[places + rng.integers(0, 10, len(places))] = rng.choice([-1, 1], len(places)) * rng.uniform(0.6, 1.5, len(places))
+        row[places + rng.integers(0, 10, len(places))] = rng.choice([-1, 1], len(places)) * rng.uniform(
+            0.6, 1.5, len(places)
+        )
     return lfilter(wavelet, 1, signal) + noise_std * rng.normal(size=signal.shape), signal
 
 
@@ -49,7 +51,9 @@ def test_blind_finds_the_spikes_and_the_wavelet_under_a_loose_bound():
     np.testing.assert_allclose(np.roll(fit.signal, -2, 1), signal, atol=0.12)
     np.testing.assert_allclose(np.std(traces - fit.fitted, 1), 0.03, rtol=0.2)
     assert np.abs(fit.noise_ar).max() < 0.1
-    np.testing.assert_allclose(np.roll(blind(traces, origin=0).signal[0], fit.origin[0])[20:], fit.signal[0, 20:])
+    np.testing.assert_allclose(
+        np.roll(blind(traces, origin=0).signal[0], fit.origin[0])[20:], fit.signal[0, 20:]
+    )
 
 
 def test_a_given_wavelet_keeps_its_scale_and_errors_are_honest():
@@ -79,7 +83,14 @@ def test_bad_traces_get_a_status_and_leave_the_rest_alone():
     clean = blind(traces)
     traces[0], traces[1, 9], traces[2], traces[3] = 0, np.inf, np.nan, 5
     fit = blind(traces)
-    assert list(fit.status) == [Status.CONSTANT, Status.NOT_FINITE, Status.TOO_FEW_SAMPLES, Status.CONSTANT, 0, 0]
+    assert list(fit.status) == [
+        Status.CONSTANT,
+        Status.NOT_FINITE,
+        Status.TOO_FEW_SAMPLES,
+        Status.CONSTANT,
+        0,
+        0,
+    ]
     np.testing.assert_array_equal(fit.signal[4:], clean.signal[4:])
     assert set(jbg.events(fit)["trace"]) == {4, 5}
     assert jbg.deconvolve(KEY, traces[4], wavelet=0 * WAVELET).status == Status.BAD_PARAMETERS
@@ -87,10 +98,18 @@ def test_bad_traces_get_a_status_and_leave_the_rest_alone():
 
 def test_units_offsets_and_integers_give_the_same_events():
     traces, signal = planted(4, 2)
-    for changed in (1e-9 * traces, 1e9 * traces, traces + 1e9, np.rint(500 * traces).astype(">i2"), (traces * 500 + 2**30).astype(np.int32)):
+    for changed in (
+        1e-9 * traces,
+        1e9 * traces,
+        traces + 1e9,
+        np.rint(500 * traces).astype(">i2"),
+        (traces * 500 + 2**30).astype(np.int32),
+    ):
         fit = blind(changed)
         assert_finds(fit, signal)
-        np.testing.assert_allclose(fit.baseline.mean(), np.median(changed), rtol=1e-6, atol=0.02 * np.ptp(changed))
+        np.testing.assert_allclose(
+            fit.baseline.mean(), np.median(changed), rtol=1e-6, atol=0.02 * np.ptp(changed)
+        )
 
 
 def test_gaps_mutes_and_clipping_do_not_bend_the_estimates():
@@ -117,7 +136,11 @@ def test_drift_and_coloured_noise_are_found_and_shown():
 
 def test_noise_alone_has_no_events():
     white = np.random.default_rng(7).normal(size=(20, N))
-    for fit in (blind(white), blind(lfilter([1], [1, -0.9], white)), jbg.deconvolve(KEY, white, wavelet=WAVELET)):
+    for fit in (
+        blind(white),
+        blind(lfilter([1], [1, -0.9], white)),
+        jbg.deconvolve(KEY, white, wavelet=WAVELET),
+    ):
         assert len(jbg.events(fit)["trace"]) <= 1
         assert np.sum(fit.status == Status.NO_SPIKES) >= 19
 
@@ -136,7 +159,9 @@ def test_noise_free_data_give_the_spikes_without_x64():
 
 def test_probabilities_are_calibrated_under_a_band_limited_wavelet():
     rng = np.random.default_rng(9)
-    traces, signals = map(np.array, zip(*(oracles.spiky(rng, RICKER, N, 0.05, 0.005**0.5) for _ in range(150)), strict=True))
+    traces, signals = map(
+        np.array, zip(*(oracles.spiky(rng, RICKER, N, 0.05, 0.005**0.5) for _ in range(150)), strict=True)
+    )
     probability = np.asarray(jbg.deconvolve(KEY, traces, wavelet=RICKER).spike_probability)[:, :-30]
     spikes = signals[:, 30:-30] != 0
     for low in np.arange(0, 1, 0.2):

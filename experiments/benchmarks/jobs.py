@@ -10,7 +10,6 @@ import numpy as np
 import jbg
 from experiments.benchmarks import loops, sparse_peers, state_space_peers
 from jbg import mixture
-from jbg.core import batching
 from jbg.estimation import direct, hybrid, student_t
 from jbg.inference import gibbs, gml, kalman
 
@@ -28,7 +27,7 @@ class Job(NamedTuple):
     """`ours(keys, *data)` gives jbg's result, and `answer` picks the part that the peers compute too.
 
     With a `truth`, answers are compared with it rather than with each other. `command` has the options of
-    `jbg deconvolve`. Where `serial` is set, the peers use one core each, and CPU time is compared.
+    `jbg deconvolve`. Where `serial` is set, the peers use one core each.
     """
 
     data: tuple[np.ndarray, ...]
@@ -50,12 +49,19 @@ def _samples(count: int, n: int) -> tuple[np.ndarray]:
 
 
 def _traces(count: int, n: int, wavelets: Any, prior: tuple = PRIOR) -> tuple[Any, np.ndarray]:
-    wavelets = 2 * np.random.default_rng(0).normal(size=(count, wavelets)) if np.ndim(wavelets) == 0 else np.tile(wavelets, (count, 1))
+    wavelets = (
+        2 * np.random.default_rng(0).normal(size=(count, wavelets))
+        if np.ndim(wavelets) == 0
+        else np.tile(wavelets, (count, 1))
+    )
     return jax.device_get(jbg.simulate(jax.random.key(0), jbg.Params(wavelets, *prior), n)), wavelets
 
 
 def mgml(count: int, n: int) -> Job:
-    peers = {"NumPy": Peer(loops.numpy_mgml), "NumPy in threads": Peer(partial(loops.threaded, loops.numpy_mgml))}
+    peers = {
+        "NumPy": Peer(loops.numpy_mgml),
+        "NumPy in threads": Peer(partial(loops.threaded, loops.numpy_mgml)),
+    }
     return Job(_samples(count, n), lambda _, z: mixture.mgml(z), lambda found: found.params.noise_var, peers)
 
 
@@ -70,22 +76,27 @@ def ml(count: int, n: int) -> Job:
         # These also fit the means, so their likelihood is a little higher.
         return Peer(_each(lambda z: len(z) * float(kind(2).fit(z[:, None]).score(z[:, None]))), 5)
 
-    peers = {"Numba": Peer(numba, 20_000), "gmmx": general(GaussianMixtureSKLearn), "scikit-learn": general(GaussianMixture)}
+    peers = {
+        "Numba": Peer(numba, 20_000),
+        "gmmx": general(GaussianMixtureSKLearn),
+        "scikit-learn": general(GaussianMixture),
+    }
     return Job(_samples(count, n), lambda _, z: mixture.ml(z), lambda found: found.log_likelihood, peers)
 
 
 def _kalman(smooth: bool, count: int, n: int, taps: int) -> Job:
-    def on_every_core(peer: Callable[..., Any]) -> Peer:
-        batched = jax.vmap(partial(peer, smooth))
-        most = max(2 * (2_000_000 // (n * taps * taps)), len(jax.devices()))
-        return Peer(jax.jit(batching.shard(batched, jax.devices()) if count > 1 else batched), most - most % len(jax.devices()))
+    def vmapped(peer: Callable[..., Any]) -> Peer:
+        # Their batched LAPACK calls deadlock if every core is a device, so judge them by `cpu_ratio`.
+        return Peer(jax.jit(jax.vmap(partial(peer, smooth))), max(4_000_000 // (n * taps * taps), 1))
 
     truth, wavelets = _traces(count, n, taps)
-    peers = {name: on_every_core(getattr(state_space_peers, name)) for name in ("dynamax", "cuthbert")}
+    peers = {name: vmapped(getattr(state_space_peers, name)) for name in ("dynamax", "cuthbert")}
     peers["statsmodels"] = Peer(_each(partial(state_space_peers.statsmodels, smooth)), 20)
     data = truth.trace, wavelets, truth.variances, np.full(count, PRIOR[-1])
     if smooth:
-        return Job(data, lambda _, *data: kalman.smooth(*data), lambda found: found.mean[:, taps - 1 :], peers)
+        return Job(
+            data, lambda _, *data: kalman.smooth(*data), lambda found: found.mean[:, taps - 1 :], peers
+        )
     return Job(data, lambda _, *data: kalman.log_likelihood(*data), peers=peers)
 
 
@@ -96,8 +107,16 @@ def _gibbs(sampler: str, count: int, n: int, taps: int) -> Job:
     def ours(keys: jax.Array, traces: Any, wavelets: Any) -> gibbs.Sampled:
         return gibbs.sample(keys, traces, jbg.Params(wavelets, *PRIOR), sweeps, sampler)
 
-    numba = partial(loops.threaded, lambda *data: loop(np.random.default_rng(0), *data, sweeps, *PRIOR))
-    return Job((truth.trace, wavelets), ours, lambda found: found.spike_probability, {"Numba": Peer(numba)}, truth.spikes)
+    numba = partial(
+        loops.threaded, lambda *data: loop(np.random.default_rng(0), *data, sweeps, (0,) * taps, *PRIOR)
+    )
+    return Job(
+        (truth.trace, wavelets),
+        ours,
+        lambda found: found.spike_probability,
+        {"Numba": Peer(numba)},
+        truth.spikes,
+    )
 
 
 def blind(count: int, n: int, taps: int) -> Job:
@@ -105,16 +124,38 @@ def blind(count: int, n: int, taps: int) -> Job:
     sporco = Peer(_each(lambda trace: sparse_peers.sporco(trace[None], 2 * taps, 0.05)[0][0]), 6)
     ours = partial(jbg.deconvolve, wavelet_length=taps, origin=0)
     peers = {"SPORCO": sporco} if n < 1000 else None
-    return Job((truth.trace,), ours, lambda fit: fit.signal, peers, truth.signal[:, -n:], ("--wavelet-length", str(taps)), True)
+    return Job(
+        (truth.trace,),
+        ours,
+        lambda fit: fit.signal,
+        peers,
+        truth.signal[:, -n:],
+        ("--wavelet-length", str(taps)),
+        True,
+    )
 
 
 def known(count: int, n: int) -> Job:
     wavelet = jbg.ricker(0.1) / np.linalg.norm(jbg.ricker(0.1))
     truth, _ = _traces(count, n, wavelet, (0.05, 1.0, 0.0, 5e-4))
-    solvers = {"LassoLarsCV": sparse_peers.lasso_cv, "pysusie": sparse_peers.susie, "PyLops FISTA": sparse_peers.fista}
-    peers = {name: Peer(_each(partial(solver, wavelet=wavelet)), 8) for name, solver in solvers.items() if n < 1000}
+    solvers = {
+        "LassoLarsCV": sparse_peers.lasso_cv,
+        "pysusie": sparse_peers.susie,
+        "PyLops FISTA": sparse_peers.fista,
+    }
+    peers = {
+        name: Peer(_each(partial(solver, wavelet=wavelet)), 8) for name, solver in solvers.items() if n < 1000
+    }
     command = ("--ricker", "25", "--sample-rate", "250")
-    return Job((truth.trace,), partial(jbg.deconvolve, wavelet=wavelet), lambda fit: fit.signal, peers, truth.signal[:, -n:], command, True)
+    return Job(
+        (truth.trace,),
+        partial(jbg.deconvolve, wavelet=wavelet),
+        lambda fit: fit.signal,
+        peers,
+        truth.signal[:, -n:],
+        command,
+        True,
+    )
 
 
 def _without_peer(call: Callable[..., Any]) -> Callable[..., Job]:
@@ -129,9 +170,23 @@ def _without_peer(call: Callable[..., Any]) -> Callable[..., Job]:
 
 # For each job, its sizes: (replicates, samples) and, with a wavelet, taps. The first is the headline.
 JOBS: dict[str, tuple[Callable[..., Job], list[tuple[int, ...]]]] = {
-    "mgml": (mgml, [(100_000, 70), (1_000_000, 5), (100_000, 20), (7000, 700), (800, 6000), (50, 100_000), (6, 1_000_000)]),
+    "mgml": (
+        mgml,
+        [
+            (100_000, 70),
+            (1_000_000, 5),
+            (100_000, 20),
+            (7000, 700),
+            (800, 6000),
+            (50, 100_000),
+            (6, 1_000_000),
+        ],
+    ),
     "ml": (ml, [(100_000, 70), (100_000, 20), (200, 5000)]),
-    "likelihood": (partial(_kalman, False), [(2000, 200, 10), (500, 300, 40), (1, 100_000, 10), (777, 130, 17)]),
+    "likelihood": (
+        partial(_kalman, False),
+        [(2000, 200, 10), (500, 300, 40), (1, 100_000, 10), (777, 130, 17)],
+    ),
     "smoother": (partial(_kalman, True), [(2000, 200, 10), (500, 300, 40), (1, 100_000, 10)]),
     "m2": (partial(_gibbs, "joint"), [(2000, 200, 10), (130, 1100, 23)]),
     "m1": (partial(_gibbs, "collapsed"), [(2000, 200, 10), (130, 500, 23)]),
@@ -139,9 +194,21 @@ JOBS: dict[str, tuple[Callable[..., Job], list[tuple[int, ...]]]] = {
     "known": (known, [(100, 300), (2, 30_000)]),
     "corrected_mgml": (_without_peer(lambda _, z: mixture.corrected_mgml(z)), [(100_000, 70), (50, 100_000)]),
     "gl": (_without_peer(lambda _, z: mixture.gl(z)), [(100_000, 70), (50, 100_000)]),
-    "student_t": (_without_peer(lambda _, y, g: student_t.fit(y, g.shape[-1])), [(512, 200, 10), (2, 5000, 30)]),
-    "hybrid": (_without_peer(lambda keys, y, g: hybrid.fit(keys, y, g.shape[-1])), [(256, 200, 10), (2, 5000, 30)]),
+    "student_t": (
+        _without_peer(lambda _, y, g: student_t.fit(y, g.shape[-1])),
+        [(512, 200, 10), (2, 5000, 30)],
+    ),
+    "hybrid": (
+        _without_peer(lambda keys, y, g: hybrid.fit(keys, y, g.shape[-1])),
+        [(256, 200, 10), (2, 5000, 30)],
+    ),
     "direct": (_without_peer(lambda _, y, g: direct.fit(y, g, 0.03, 1.0)), [(16, 200, 10), (1, 3000, 20)]),
-    "local_search": (_without_peer(lambda _, y, g: gml.local_search(y, jbg.Params(g, *PRIOR))), [(256, 200, 10), (2, 5000, 30)]),
-    "posterior": (_without_peer(lambda keys, y, g: jbg.posterior(keys, y, g.shape[-1])), [(4, 200, 10), (1, 3000, 20)]),
+    "local_search": (
+        _without_peer(lambda _, y, g: gml.local_search(y, jbg.Params(g, *PRIOR))),
+        [(256, 200, 10), (2, 5000, 30)],
+    ),
+    "posterior": (
+        _without_peer(lambda keys, y, g: jbg.posterior(keys, y, g.shape[-1])),
+        [(4, 200, 10), (1, 3000, 20)],
+    ),
 }

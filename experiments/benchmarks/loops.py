@@ -9,6 +9,7 @@ import numpy as np
 from numba import njit
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+u = np.uint64
 compiled = njit(nogil=True, fastmath=True, error_model="numpy")
 
 
@@ -32,7 +33,11 @@ def numpy_mgml(z: np.ndarray) -> np.ndarray:
         best = np.argmin(profile, 1)
         k = np.where(profile[rows, best] < n * np.log(below[:, -1]), best + 1, 0)
         noise_var = below[rows, n - 1 - k] / (n - k)
-        found[:, first : first + block] = k / n, np.where(k, above[rows, best] / (best + 1) - noise_var, 0), noise_var
+        found[:, first : first + block] = (
+            k / n,
+            np.where(k, above[rows, best] / (best + 1) - noise_var, 0),
+            noise_var,
+        )
         spikes[first : first + block] = squares > ascending[rows, n - 1 - k][:, None]
     return found[2]
 
@@ -68,8 +73,13 @@ def numba_ml(z: np.ndarray, tolerance: float) -> np.ndarray:
             for square in squares:
                 chance = 1 / (1 + odds * math.exp(slope * square))
                 count, energy = count + chance, energy + chance * square
-            on_wide, on_narrow = (energy / wide - count) / (2 * wide), ((n - energy) / narrow - n + count) / (2 * narrow)
-            if (count / rate - (n - count) / (1 - rate)) ** 2 + on_wide**2 + (on_wide + on_narrow) ** 2 < tolerance**2:
+            on_wide, on_narrow = (
+                (energy / wide - count) / (2 * wide),
+                ((n - energy) / narrow - n + count) / (2 * narrow),
+            )
+            if (count / rate - (n - count) / (1 - rate)) ** 2 + on_wide**2 + (
+                on_wide + on_narrow
+            ) ** 2 < tolerance**2:
                 break
             rate, wide, narrow = count / n, energy / count, (n - energy) / (n - count)
         found[row] = _mixture_likelihood(squares, rate, wide, narrow) - n / 2 * math.log(2 * math.pi * power)
@@ -77,92 +87,129 @@ def numba_ml(z: np.ndarray, tolerance: float) -> np.ndarray:
 
 
 @compiled
-def numba_joint(rng: np.random.Generator, traces: np.ndarray, wavelets: np.ndarray, sweeps: int, *prior: float) -> np.ndarray:
-    """M2, with the same three averages as jbg's. Returns the spike probabilities."""
-    (rate, spike_var, background_var, noise_var), n, taps = prior, traces.shape[1], wavelets.shape[1]
-    sites = n + taps - 1
-    totals = np.zeros((3, len(traces), sites), traces.dtype)
+def numba_joint(
+    rng: np.random.Generator,
+    traces: np.ndarray,
+    wavelets: np.ndarray,
+    sweeps: int,
+    shape: tuple,
+    *prior: float,
+) -> np.ndarray:
+    """M2, with the same three averages as jbg's. Returns the spike probabilities.
+
+    `shape` is a tuple as long as the wavelet, which makes that length a constant, so that loops unroll.
+    Indices are unsigned and nothing is sliced in the loops, which would cost more than the arithmetic.
+    """
+    (rate, spike_var, background_var, noise_var), n, taps = prior, traces.shape[1], len(shape)
+    sites, real = n + taps - 1, traces.dtype.type
+    totals = np.zeros((len(traces), sites, 3), traces.dtype)
+    order = np.argsort(
+        np.arange(sites) % taps, kind="mergesort"
+    )  # as jbg's: no site waits for the one before
     for row in range(len(traces)):
-        g, residual, signal = wavelets[row], traces[row].copy(), np.zeros(sites, traces.dtype)
+        g, residual, signal = (
+            wavelets[row].copy(),
+            np.zeros(sites + taps, traces.dtype),
+            np.zeros(sites, traces.dtype),
+        )
+        residual[taps - 1 : sites] = traces[row]
         d = np.array([np.sum(g[max(taps - 1 - k, 0) : sites - k] ** 2) for k in range(sites)]) / noise_var
         t1, t0 = spike_var / (1 + spike_var * d), background_var / (1 + background_var * d)
-        odds, std1, std0 = (1 - rate) / rate * np.sqrt((1 + spike_var * d) / (1 + background_var * d)), np.sqrt(t1), np.sqrt(t0)
+        odds, std1, std0 = (
+            (1 - rate) / rate * np.sqrt((1 + spike_var * d) / (1 + background_var * d)),
+            np.sqrt(t1),
+            np.sqrt(t0),
+        )
         for sweep in range(sweeps):
-            for k in range(sites):
-                first, last = max(taps - 1 - k, 0), min(taps, sites - k)
-                near, part = residual[k - taps + 1 + first : k - taps + 1 + last], g[first:last]
-                match = traces.dtype.type(0)
-                for i in range(last - first):
-                    match += part[i] * near[i]
+            uniform, normal = rng.random(sites), rng.standard_normal(sites)
+            for k in order:
+                match = real(0)
+                for i in range(taps):
+                    match += g[u(i)] * residual[u(k + i)]
                 b = match / noise_var + d[k] * signal[k]
-                p = 1 / (1 + odds[k] * math.exp((t0[k] - t1[k]) * b * b / 2))
-                t, std = (t1[k], std1[k]) if rng.random() < p else (t0[k], std0[k])
-                change = traces.dtype.type(t * b + std * rng.standard_normal() - signal[k])
+                p = 1 / (1 + odds[k] * math.exp(real(max((t0[k] - t1[k]) * b * b / 2, -80))))
+                t, std = (t1[k], std1[k]) if uniform[k] < p else (t0[k], std0[k])
+                change = real(t * b + std * normal[k] - signal[k])
                 signal[k] += change
-                for i in range(last - first):
-                    near[i] -= change * part[i]
+                for i in range(taps):
+                    residual[u(k + i)] -= change * g[u(i)]
+                if k < taps - 1 or k >= n:
+                    residual[: taps - 1] = residual[sites:] = 0
                 if sweep >= sweeps // 4:
                     t = t0[k] + p * (t1[k] - t0[k])
-                    totals[0, row, k] += p
-                    totals[1, row, k] += t * b
-                    totals[2, row, k] += t + (p * t1[k] ** 2 + (1 - p) * t0[k] ** 2) * b * b
-    return totals[0] / (sweeps - sweeps // 4)
+                    totals[row, k, 0] += p
+                    totals[row, k, 1] += t * b
+                    totals[row, k, 2] += t + (p * t1[k] ** 2 + (1 - p) * t0[k] ** 2) * b * b
+    return totals[..., 0] / (sweeps - sweeps // 4)
 
 
 @compiled
-def numba_collapsed(rng: np.random.Generator, traces: np.ndarray, wavelets: np.ndarray, sweeps: int, *prior: float) -> np.ndarray:
+def numba_collapsed(
+    rng: np.random.Generator,
+    traces: np.ndarray,
+    wavelets: np.ndarray,
+    sweeps: int,
+    shape: tuple,
+    *prior: float,
+) -> np.ndarray:
     """M1 on a banded matrix, which it builds once, with the rank-one update only on a flip."""
-    (rate, spike_var, background_var, noise_var), n, taps = prior, traces.shape[1], wavelets.shape[1]
+    (rate, spike_var, background_var, noise_var), n, taps = prior, traces.shape[1], len(shape)
     sites, real = n + taps - 1, traces.dtype.type
-    totals = np.zeros((3, len(traces), sites), traces.dtype)
+    totals = np.zeros((len(traces), sites, 3), traces.dtype)
     for row in range(len(traces)):
         gram, right = np.zeros((sites + taps, taps), traces.dtype), np.zeros(sites + taps, traces.dtype)
-        u = wavelets[row, ::-1].copy()
+        g = wavelets[row, ::-1].copy()
         for k in range(n):
             for i in range(taps):
-                right[k + i] += u[i] * traces[row, k] / noise_var
+                right[k + i] += g[i] * traces[row, k] / noise_var
                 for j in range(taps - i):
-                    gram[k + i, j] += u[i] * u[i + j] / noise_var
+                    gram[k + i, j] += g[i] * g[i + j] / noise_var
         spikes, h = np.zeros(sites, np.bool_), np.zeros(taps, traces.dtype)
         # Row k holds site k's covariance with the sites from L − 1 before it to L − 1 after.
-        covariance, mean = np.zeros((sites + taps, 2 * taps), traces.dtype), np.zeros(sites + taps, traces.dtype)
+        covariance, mean = (
+            np.zeros((sites + taps, 2 * taps), traces.dtype),
+            np.zeros(sites + taps, traces.dtype),
+        )
         for sweep in range(sweeps):
-            band, z = gram.copy(), right.copy()
+            band, z, uniform = gram.copy(), right.copy(), rng.random(sites)
             for k in range(sites):
                 v = spike_var if spikes[k] else background_var
                 t = real(v / (1 + v * band[k, 0]))
                 for i in range(1, taps):
-                    link, target, source = t * band[k, i], band[k + i], band[k, i:]
-                    z[k + i] -= link * z[k]
+                    link = t * band[u(k), u(i)]
+                    z[u(k + i)] -= link * z[u(k)]
                     for j in range(taps - i):
-                        target[j] -= link * source[j]
+                        band[u(k + i), u(j)] -= link * band[u(k), u(i + j)]
             for k in range(sites - 1, -1, -1):
-                c, d, a, b = band[k], band[k, 0], real(0), z[k]
+                d, a, b = band[k, 0], real(0), z[k]
                 for i in range(1, taps):
-                    total, near = real(0), covariance[k + i, taps - i :]
+                    total = real(0)
                     for j in range(1, taps):
-                        total += near[j] * c[j]
-                    h[i], a, b = total, a + total * c[i], b - c[i] * mean[k + i]
+                        total += covariance[u(k + i), u(taps - i + j)] * band[u(k), u(j)]
+                    h[u(i)], a, b = total, a + total * band[u(k), u(i)], b - band[u(k), u(i)] * mean[u(k + i)]
                 v, other = (spike_var, background_var) if spikes[k] else (background_var, spike_var)
                 t = v / (1 + v * d)
                 change = other / (1 + other * d) - t
                 slack = 1 - change * a
-                against = (rate / (1 - rate) if spikes[k] else (1 - rate) / rate) * math.sqrt((1 + other * d) * slack / (1 + v * d))
+                against = (rate / (1 - rate) if spikes[k] else (1 - rate) / rate) * math.sqrt(
+                    (1 + other * d) * slack / (1 + v * d)
+                )
                 flip = 1 / (1 + against * math.exp(min(-change * b * b / (2 * slack), 80.0)))
                 p = 1 - flip if spikes[k] else flip
-                if rng.random() < flip:
+                if uniform[k] < flip:
                     spikes[k], t = not spikes[k], t + change
                     for i in range(1, taps):
                         mean[k + i] -= h[i] * change * b / slack
                         for j in range(1, taps):
                             covariance[k + i, taps - i + j] += h[i] * h[j] * change / slack
-                    h /= real(slack)
+                    for i in range(1, taps):
+                        h[i] /= slack
                     a, b = real(a / slack), real(b / slack)
                 mean[k], covariance[k, taps] = t * b, t + t * t * a
                 for i in range(1, taps):
-                    covariance[k, taps + i] = covariance[k + i, taps - i] = -t * h[i]
+                    covariance[u(k), u(taps + i)] = covariance[u(k + i), u(taps - i)] = -real(t) * h[u(i)]
                 if sweep >= sweeps // 4:
-                    totals[0, row, k] += p
-                    totals[1, row, k] += mean[k]
-                    totals[2, row, k] += covariance[k, taps] + mean[k] ** 2
-    return totals[0] / (sweeps - sweeps // 4)
+                    totals[row, k, 0] += p
+                    totals[row, k, 1] += mean[k]
+                    totals[row, k, 2] += covariance[k, taps] + mean[k] ** 2
+    return totals[..., 0] / (sweeps - sweeps // 4)

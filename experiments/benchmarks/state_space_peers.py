@@ -11,9 +11,11 @@ def dynamax(smooth: bool, trace: Array, wavelet: Array, variances: Array, noise_
     from dynamax.linear_gaussian_ssm import inference
 
     taps = len(wavelet)
-    entering = jnp.append(variances[taps:], 0)[:, None, None] * jnp.zeros((taps, taps)).at[0, 0].set(1)
+    entering = variances[taps - 1 :][:, None, None] * jnp.zeros((taps, taps)).at[0, 0].set(1)
     first = jnp.diag(variances[:taps][::-1])
-    params = inference.make_lgssm_params(jnp.zeros(taps), first, jnp.eye(taps, k=-1), entering, wavelet[None], noise_var[None, None])
+    params = inference.make_lgssm_params(
+        jnp.zeros(taps), first, jnp.eye(taps, k=-1), entering, wavelet[None], noise_var[None, None]
+    )
     if smooth:
         return inference.lgssm_smoother(params, trace[:, None]).smoothed_means[:, 0]
     return inference.lgssm_filter(params, trace[:, None]).marginal_loglik
@@ -26,7 +28,11 @@ def cuthbert(smooth: bool, trace: Array, wavelet: Array, variances: Array, noise
     taps = len(wavelet)
 
     def dynamics(k: Array) -> tuple:
-        return jnp.eye(taps, k=-1), jnp.zeros(taps), jnp.zeros((taps, taps)).at[0, 0].set(jnp.sqrt(variances[k + taps - 1]))
+        return (
+            jnp.eye(taps, k=-1),
+            jnp.zeros(taps),
+            jnp.zeros((taps, taps)).at[0, 0].set(jnp.sqrt(variances[k + taps - 1])),
+        )
 
     def observation(k: Array) -> tuple:
         return wavelet[None], jnp.zeros(1), jnp.sqrt(noise_var)[None, None], trace[k][None]
@@ -50,4 +56,8 @@ def statsmodels(smooth: bool, *args: Array) -> np.ndarray:
     model["transition"], model["selection"] = np.eye(taps, k=-1), np.eye(taps, 1)
     model["state_cov"] = np.append(variances[taps:], 0)[None, None]
     model.initialize_known(np.zeros(taps), np.diag(variances[:taps][::-1]))
-    return model.smooth(SMOOTHER_STATE | SMOOTHER_STATE_COV).smoothed_state[0] if smooth else np.array(model.loglike())
+    return (
+        model.smooth(SMOOTHER_STATE | SMOOTHER_STATE_COV).smoothed_state[0]
+        if smooth
+        else np.array(model.loglike())
+    )

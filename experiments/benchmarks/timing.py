@@ -26,13 +26,17 @@ class Timing(NamedTuple):
     result: Any
 
 
+def _cpu_time() -> float:
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def timed(call: Callable[[], Any]) -> Timing:
     """The best of up to seven calls after the first, whose extra time is compilation."""
     runs: list[tuple[float, float]] = []
     while len(runs) < 2 or (len(runs) < 8 and sum(wall for wall, _ in runs[1:]) < 1):
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall, cpu = time.perf_counter(), _cpu_time()
         result = jax.block_until_ready(call())
-        runs.append((time.perf_counter() - wall, time.process_time() - cpu))
+        runs.append((time.perf_counter() - wall, _cpu_time() - cpu))
     seconds, cpu_seconds = min(runs[1:])
     return Timing(seconds, cpu_seconds, max(runs[0][0] - seconds, 0), result)
 
@@ -45,9 +49,17 @@ def measure(job: Job, dtype: str, interfaces: bool) -> Iterator[dict[str, Any]]:
     ours = timed(lambda: job.ours(keys, *on_device))
     answer = np.asarray(job.answer(ours.result)) if job.peers else None
 
-    def row(name: str, timing: Timing, share: float = 1, cpu: bool = False) -> dict[str, Any]:
-        ratio = timing.cpu_seconds / ours.cpu_seconds if cpu else timing.seconds / ours.seconds
-        return {"method": name, "seconds": timing.seconds / share, "ratio": ratio / share, "compile_seconds": timing.compile_seconds}
+    def row(name: str, timing: Timing, share: float = 1) -> dict[str, Any]:
+        ratios = {
+            "ratio": timing.seconds / share / ours.seconds,
+            "cpu_ratio": timing.cpu_seconds / share / ours.cpu_seconds,
+        }
+        return {
+            "method": name,
+            "seconds": timing.seconds / share,
+            **ratios,
+            "compile_seconds": timing.compile_seconds,
+        }
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     yield row("jbg", ours) | {"peak_mb": peak, "error": _error(job, answer, answer) if job.peers else np.nan}
@@ -60,7 +72,9 @@ def measure(job: Job, dtype: str, interfaces: bool) -> Iterator[dict[str, Any]]:
         part = [array[: peer.most] for array in data]
         with threadpool_limits(1 if job.serial else None):
             timing = timed(partial(peer.call, *part))
-        yield row(name, timing, len(part[0]) / count, job.serial) | {"error": _error(job, np.asarray(timing.result), answer)}
+        yield row(name, timing, len(part[0]) / count) | {
+            "error": _error(job, np.asarray(timing.result), answer)
+        }
 
 
 def _error(job: Job, found: np.ndarray, ours: Any) -> float:
@@ -70,7 +84,11 @@ def _error(job: Job, found: np.ndarray, ours: Any) -> float:
         ours = ours[: len(found)].reshape(found.shape)
         return float(np.median(np.linalg.norm(found - ours, axis=1) / np.linalg.norm(ours, axis=1)))
     pairs = zip(found, job.truth.astype(float), strict=False)
-    return float(np.nanmedian([1 - np.max(np.correlate(a, b, "same") ** 2) / (a @ a * (b @ b) or np.nan) for a, b in pairs]))
+    return float(
+        np.nanmedian(
+            [1 - np.max(np.correlate(a, b, "same") ** 2) / (a @ a * (b @ b) or np.nan) for a, b in pairs]
+        )
+    )
 
 
 def _through_study(job: Job, data: list[jax.Array], count: int) -> Timing:
@@ -87,5 +105,15 @@ def _through_study(job: Job, data: list[jax.Array], count: int) -> Timing:
 def _through_command(job: Job, traces: np.ndarray) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder) / "traces.npy", traces)
-        command = [sys.executable, "-m", "jbg", "deconvolve", "traces.npy", "-o", "out", "--force", *job.command]
+        command = [
+            sys.executable,
+            "-m",
+            "jbg",
+            "deconvolve",
+            "traces.npy",
+            "-o",
+            "out",
+            "--force",
+            *job.command,
+        ]
         return timed(lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True).returncode)

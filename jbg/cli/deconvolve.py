@@ -49,7 +49,10 @@ def _fits(job: Job, settings: Settings, chunk_size: int | None) -> Iterator[tupl
     if settings.shared and job.wavelets is None and len(job.rows) > 1:
         common = learn(*load(excerpt.spread_traces(len(job.rows), padded)), gather=True)
 
-    cores, budget = len(batching.cores()), _SAMPLES_A_CPU_CHUNK if batching.on_cpu() else _SAMPLES_AN_ACCELERATOR_CHUNK
+    cores, budget = (
+        len(batching.cores()),
+        _SAMPLES_A_CPU_CHUNK if batching.on_cpu() else _SAMPLES_AN_ACCELERATOR_CHUNK,
+    )
     size = chunk_size or cores * max(budget // padded, 1)
     for first in range(0, len(job.rows), size):
         places = np.arange(first, min(first + size, len(job.rows)))
@@ -59,6 +62,8 @@ def _fits(job: Job, settings: Settings, chunk_size: int | None) -> Iterator[tupl
         else:
             learned = common or learn(keys, traces, gather=False)
         origin = deconvolution.LARGEST_TAP if job.origin is None else job.origin
-        fit = jax.device_get(deconvolution.apply_wavelet(keys, traces, learned, rules, settings.effort, origin))
+        fit = jax.device_get(
+            deconvolution.apply_wavelet(keys, traces, learned, rules, settings.effort, origin)
+        )
         by_sample = {name: getattr(fit, name) for name in deconvolution.BY_SAMPLE}
         yield traces[:, :length], fit._replace(**jax.tree.map(lambda leaf: leaf[:, :length], by_sample))

@@ -13,7 +13,10 @@ from jbg.cli import runtime
 
 _TAPS, _SAMPLES = 10, 200
 # Yildirim, Cemgil and Ertüzün, Table 1, SEM with M2: MSE_x, MSE_g, detection rate and false alarms.
-_PAPER = {"paper, Student-t start": (0.0052, 0.2347, 0.78, 2.20), "paper, random start": (0.0272, 3.7820, 0.63, 24.2)}
+_PAPER = {
+    "paper, Student-t start": (0.0052, 0.2347, 0.78, 2.20),
+    "paper, random start": (0.0272, 3.7820, 0.63, 24.2),
+}
 
 
 def run(count: int, seed: int) -> None:
@@ -26,9 +29,21 @@ def run(count: int, seed: int) -> None:
         fit = jax.device_get(jbg.deconvolve(fit_key, truth.trace, _TAPS, origin=0))
     known = truth.signal[:, _TAPS - 1 :], truth.spikes[:, _TAPS - 1 :], wavelets
     scores = metrics.scores(*known, fit.signal, fit.spike_probability > 0.5, fit.wavelet)
-    ours = np.mean(scores.mse_signal), np.mean(scores.mse_wavelet), scores.detection_rate, np.mean(scores.false_alarms)
+    ours = (
+        np.mean(scores.mse_signal),
+        np.mean(scores.mse_wavelet),
+        scores.detection_rate,
+        np.mean(scores.false_alarms),
+    )
 
-    table = Table("", "MSE_x", "MSE_g", "detection", "false alarms", title=f"{count} traces of {_SAMPLES} samples, each with its own unknown wavelet")
+    table = Table(
+        "",
+        "MSE_x",
+        "MSE_g",
+        "detection",
+        "false alarms",
+        title=f"{count} traces of {_SAMPLES} samples, each with its own unknown wavelet",
+    )
     for name, (mse_x, mse_g, detection, false_alarms) in {"jbg.deconvolve": ours, **_PAPER}.items():
         table.add_row(name, f"{mse_x:.5f}", f"{mse_g:.4f}", f"{detection:.2f}", f"{false_alarms:.2f}")
     console.print(table)

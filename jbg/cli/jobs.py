@@ -85,7 +85,9 @@ def chosen_rows(recording: Recording, choice: str | None) -> np.ndarray:
         elif part.isdecimal() and int(part) < count:
             rows.add(int(part))
         else:
-            raise ValueError(f"--traces: there is no trace {part!r}; the file has {count}, the first named {recording.names[0]!r}")
+            raise ValueError(
+                f"--traces: there is no trace {part!r}; the file has {count}, the first named {recording.names[0]!r}"
+            )
     return np.array(sorted(rows))
 
 
@@ -112,13 +114,24 @@ def _job(path: Path, folder: Path, settings: Settings) -> Job:
     if settings.sample_rate:
         if recording.seconds:
             raise ValueError(f"{path}: the file has its own times, so leave out --sample-rate")
-        recording = dataclasses.replace(recording, start=0.0, interval=1 / settings.sample_rate, unit="s", seconds=1.0)
-    rows, window = chosen_rows(recording, settings.traces), _span("--window", settings.window or ":", recording.length)
+        recording = dataclasses.replace(
+            recording, start=0.0, interval=1 / settings.sample_rate, unit="s", seconds=1.0
+        )
+    rows, window = (
+        chosen_rows(recording, settings.traces),
+        _span("--window", settings.window or ":", recording.length),
+    )
     if len(window) > MOST_SAMPLES:
-        raise ValueError(f"{path}: {len(window):,} samples a trace is past the limit of {MOST_SAMPLES:,}; use --window")
+        raise ValueError(
+            f"{path}: {len(window):,} samples a trace is past the limit of {MOST_SAMPLES:,}; use --window"
+        )
     intervals = recording.intervals[rows]
-    if (settings.shared or settings.wavelet_length is None) and not np.allclose(intervals, intervals[0], rtol=1e-3, atol=0):
-        raise ValueError(f"{path}: the traces differ in sample rate, so one wavelet cannot serve them; use --traces")
+    if (settings.shared or settings.wavelet_length is None) and not np.allclose(
+        intervals, intervals[0], rtol=1e-3, atol=0
+    ):
+        raise ValueError(
+            f"{path}: the traces differ in sample rate, so one wavelet cannot serve them; use --traces"
+        )
 
     wavelets, origin = None, settings.origin
     interval = recording.seconds and recording.seconds * intervals[0]
@@ -129,9 +142,13 @@ def _job(path: Path, folder: Path, settings: Settings) -> Job:
         wavelets, origin = _read_wavelets(settings.wavelet, rows, len(recording.names), interval), origin or 0
     taps = settings.wavelet_length or 0 if wavelets is None else wavelets.shape[1]
     if not 1 <= taps <= MOST_TAPS:
-        raise ValueError(f"the wavelet's length (--wavelet-length) must be from 1 to {MOST_TAPS:,} samples, not {taps:,}")
+        raise ValueError(
+            f"the wavelet's length (--wavelet-length) must be from 1 to {MOST_TAPS:,} samples, not {taps:,}"
+        )
     if wavelets is None and taps > len(window):
-        raise ValueError(f"{path}: --wavelet-length {taps} is more than the {len(window)} samples of each of its {len(rows)} traces")
+        raise ValueError(
+            f"{path}: --wavelet-length {taps} is more than the {len(window)} samples of each of its {len(rows)} traces"
+        )
     if origin is not None and not 0 <= origin < taps:
         raise ValueError(f"--origin must be from 0 to {taps - 1}, not {origin}")
     return Job(path, folder, recording, rows, window, taps, wavelets, origin)
@@ -139,18 +156,30 @@ def _job(path: Path, folder: Path, settings: Settings) -> Job:
 
 def _ricker(path: Path, hertz: float, interval: float | None) -> np.ndarray:
     if not interval:
-        raise ValueError(f"{path}: --ricker needs a sample interval, which the file does not give; pass --sample-rate")
+        raise ValueError(
+            f"{path}: --ricker needs a sample interval, which the file does not give; pass --sample-rate"
+        )
     if not 3 / MOST_TAPS < hertz * interval < 0.5:
-        raise ValueError(f"--ricker must lie between {3 / MOST_TAPS / interval:g} and {0.5 / interval:g} Hz for {path}")
+        raise ValueError(
+            f"--ricker must lie between {3 / MOST_TAPS / interval:g} and {0.5 / interval:g} Hz for {path}"
+        )
     return ricker(hertz * interval)
 
 
 def _read_wavelets(path: Path, rows: np.ndarray, count: int, interval: float | None) -> np.ndarray:
     file = io.read(path)
     if len(file.names) not in (1, len(rows), count):
-        raise ValueError(f"{path}: it holds {len(file.names)} wavelets; give one, or one for each of the {len(rows)} traces")
-    if interval and file.seconds and not math.isclose(own := file.seconds * file.intervals[0], interval, rel_tol=0.01):
-        raise ValueError(f"{path}: the wavelet is sampled every {own:g} s, but the traces every {interval:g} s")
+        raise ValueError(
+            f"{path}: it holds {len(file.names)} wavelets; give one, or one for each of the {len(rows)} traces"
+        )
+    if (
+        interval
+        and file.seconds
+        and not math.isclose(own := file.seconds * file.intervals[0], interval, rel_tol=0.01)
+    ):
+        raise ValueError(
+            f"{path}: the wavelet is sampled every {own:g} s, but the traces every {interval:g} s"
+        )
     wavelets = file.load(rows if len(file.names) == count else np.arange(len(file.names)))
     if not np.isfinite(wavelets).all() or not wavelets.any():
         raise ValueError(f"{path}: a wavelet must be finite numbers, and not all 0")

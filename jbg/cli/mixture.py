@@ -27,11 +27,19 @@ def run(file: Path, traces: str | None, as_json: bool) -> None:
     if as_json:
         print(json.dumps({"file": str(file), "columns": columns}, indent=2))
         return
-    table = Table(*(Column(name, overflow="fold") for name in ("column", "estimator", *mixture.Params._fields, "status")), box=None)
+    table = Table(
+        *(
+            Column(name, overflow="fold")
+            for name in ("column", "estimator", *mixture.Params._fields, "status")
+        ),
+        box=None,
+    )
     for column in columns:
         for name in _ESTIMATORS:
             found = column[name]
-            numbers = ["-" if found[field] is None else f"{found[field]:.4g}" for field in mixture.Params._fields]
+            numbers = [
+                "-" if found[field] is None else f"{found[field]:.4g}" for field in mixture.Params._fields
+            ]
             table.add_row(Text(column["name"]), name, *numbers, found["status"])
     Console().print(table)
 
@@ -42,7 +50,9 @@ def _column(name: str, values: np.ndarray) -> dict[str, Any]:
     column: dict[str, Any] = {"name": name, "samples": len(z)}
     for label, estimator in _ESTIMATORS.items():
         found: Any = jax.device_get(estimator(z if len(z) else values))
-        column[label] = _numbers(found.params._asdict() | {"threshold": found.threshold}) | {"status": Status(found.status).name}
+        column[label] = _numbers(found.params._asdict() | {"threshold": found.threshold}) | {
+            "status": Status(found.status).name
+        }
         if isinstance(found, mixture.MLEstimate):
             column[label]["standard_errors"] = _numbers(found.standard_errors._asdict())
     return column

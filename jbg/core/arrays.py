@@ -27,6 +27,20 @@ def pad(values: Array, before: int, after: int, axis: int = 0) -> Array:
     return lax.pad(values, jnp.zeros((), values.dtype), widths)
 
 
+def solve_definite(matrix: Array, right: Array) -> Array:
+    """Gauss-Jordan elimination of a small positive definite system.
+
+    Batched LAPACK calls wait on XLA's threads, and can deadlock when every core runs a device.
+    """
+
+    def eliminate(index: Array, system: Array) -> Array:
+        row = at(system, index) / at(at(system, index), index)
+        column = at(system.T, index)[:, None]
+        return jnp.where((jnp.arange(len(right)) == index)[:, None], row, system - column * row)
+
+    return lax.fori_loop(0, len(right), eliminate, jnp.column_stack([matrix, right]))[:, -1]
+
+
 def correlate(values: Array, taps: Array, axis: int = 0) -> Array:
     """out[k] = Σ taps[i] · values[k + i] along `axis`, wherever all the taps fit. Other axes broadcast."""
     # As its own kernel, so that XLA recomputes neither the input for each tap nor the output for each user.
@@ -129,7 +143,7 @@ def nan_where(condition: Array, tree: Any) -> Any:
 
 
 def largest(values: Array) -> Array:
-    """The maximum of values that are not negative. They order as their bits do, which compare faster."""
+    """The maximum of a short vector with no negative entry, inline. Such floats order as their bits do."""
     bits = lax.bitcast_convert_type(values, np.dtype(f"int{8 * values.dtype.itemsize}"))
     return lax.bitcast_convert_type(jnp.max(bits), values.dtype)
 
@@ -152,16 +166,48 @@ def lagged_products(long: Array, short: Array) -> Array:
 
 
 def fold(combine: Callable[[Array, Array], Array], values: Array) -> Array:
-    """Reduce the first axis as a tree of elementwise steps, which XLA vectorises over the other axes.
+    """Reduce the first axis by elementwise steps, which XLA vectorises over the other axes.
 
-    The tree also keeps a float32 sum of 10⁷ terms accurate.
+    They form a tree, which keeps a float32 sum of 10⁷ terms accurate.
     """
-    while len(values) > 1:
-        parts = min(len(values), 8)
-        size = len(values) // parts
-        folded = functools.reduce(combine, (values[part * size : (part + 1) * size] for part in range(parts)))
-        values = jnp.concatenate([folded, values[parts * size :]])
-    return values[0]
+    return _folder(combine)(values)
+
+
+@functools.cache
+def _folder(combine: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
+    def run(values: Array) -> Array:
+        while len(values) > 1:
+            parts = min(len(values), 128)
+            size = len(values) // parts
+            rows = values[: parts * size].reshape(parts, size, *values.shape[1:])
+            folded = lax.fori_loop(1, parts, lambda i, total, rows=rows: combine(total, at(rows, i)), rows[0])
+            values = jnp.concatenate([folded, values[parts * size :]])
+        return values[0]
+
+    return single_kernel(run)
+
+
+def at(values: Array, index: Array) -> Array:
+    """values[index], for an index known to be in range."""
+    return lax.dynamic_index_in_dim(values, index, keepdims=False, allow_negative_indices=False)
+
+
+def greatest(values: Array) -> Array:
+    """The maximum over the first axis. Floats are compared as integers of the same order, which is faster."""
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return fold(jnp.maximum, values)
+    whole = np.dtype(f"int{8 * values.dtype.itemsize}")
+
+    def reorder(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ np.iinfo(whole).max, bits)
+
+    return lax.bitcast_convert_type(
+        reorder(fold(jnp.maximum, reorder(lax.bitcast_convert_type(values, whole)))), values.dtype
+    )
+
+
+def least(values: Array) -> Array:
+    return -greatest(-values)
 
 
 def total(values: Array) -> Array:

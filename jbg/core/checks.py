@@ -54,7 +54,9 @@ def float_type(array: Any) -> np.dtype:
 def length(name: str, value: Array, expected: int, each: str) -> None:
     """Require one entry for `each` on the last axis."""
     if value.shape[-1:] != (expected,):
-        raise ValueError(f"{name} must have one entry a {each}, {expected} in all, but has shape {value.shape}")
+        raise ValueError(
+            f"{name} must have one entry a {each}, {expected} in all, but has shape {value.shape}"
+        )
 
 
 def whole(name: str, value: Any, least: int = 1, most: int | None = None) -> int:

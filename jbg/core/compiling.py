@@ -21,7 +21,16 @@ _TESTED_RELEASES = ((0, 10), (0, 12))
 
 # XLA hands reductions from this size on to a library, which a single kernel cannot call.
 LIBRARY_SIZE = 4096
-_NEEDS_LIBRARY = ("scatter", "sort", "fft", "cholesky", "triangular_solve", "conv_general", "threefry", "random_")
+_NEEDS_LIBRARY = (
+    "scatter",
+    "sort",
+    "fft",
+    "cholesky",
+    "triangular_solve",
+    "conv_general",
+    "threefry",
+    "random_",
+)
 
 
 def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,11 +49,15 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
         @jax.jit
         def kernel(*args: Any) -> Any:
-            # XLA aborts on a marked call with an unused argument, so the arguments are results too.
-            return lax.optimization_barrier((plain(*args), args))
+            # XLA aborts on a marked call with an unused argument, so a bit of each is a result too.
+            return lax.optimization_barrier(
+                (plain(*args), [leaf[(slice(1),) * leaf.ndim] for leaf in jax.tree.leaves(args)])
+            )
 
         # It would also fold a constant argument into the kernel, and so leave it unused.
-        return set_xla_metadata(kernel(*lax.optimization_barrier(args)), xla_cpu_small_call="true", inlineable="false")[0]
+        return set_xla_metadata(
+            kernel(*lax.optimization_barrier(args)), xla_cpu_small_call="true", inlineable="false"
+        )[0]
 
     @marked.def_vmap
     def unmarked(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
@@ -54,7 +67,9 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     differentiable = jax.custom_jvp(marked)
     differentiable.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return lambda *args: (differentiable if on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES else plain)(*args)
+    return lambda *args: (
+        differentiable if on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES else plain
+    )(*args)
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

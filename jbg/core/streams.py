@@ -41,16 +41,29 @@ def words(seed: Array, step: Array | int, index: Array) -> tuple[Array, Array]:
 def draws(seed: Array, step: Array | int, shape: tuple[int, ...], dtype: DTypeLike) -> tuple[Array, Array]:
     """Independent uniform and standard normal arrays of `shape`, followed by the seed's own axes.
 
-    Both have 23 random bits, whatever the type, so normal draws end at 5.3 deviations.
+    Uniforms have 23 random bits, whatever the type, so normal draws end at 5.8 deviations.
     """
-    pair = single_kernel(partial(_pairs, shape))(seed, step)
-    normal = np.float32(math.sqrt(2)) * lax.erf_inv(2 * pair.imag - 1)
-    return pair.real.astype(dtype), normal.astype(dtype)
+    size = math.prod(shape)
+    pairs = single_kernel(partial(_pairs, size + size % 2))(seed, step)
+    uniform, normal = pairs.real, single_kernel(_box_muller)(*jnp.split(pairs.imag, 2))
+    uniform, normal = (
+        values[:size].reshape(shape + seed.shape[1:]).astype(dtype) for values in (uniform, normal)
+    )
+    return uniform, normal
 
 
-def _pairs(shape: tuple[int, ...], seed: Array, step: Array) -> Array:
+def _box_muller(first: Array, second: Array) -> Array:
+    """Two normals from two uniforms. XLA's sine is not vectorised, so this is its series at a quarter of the angle."""
+    angle = math.pi / 2 * (second - 0.5)
+    sine = angle * sum((-angle * angle) ** k * (1 / math.factorial(2 * k + 1)) for k in range(5))
+    radius, half_cosine = jnp.sqrt(-2 * jnp.log(first)), 1 - 2 * sine * sine
+    half_sine = 2 * sine * jnp.sqrt(1 - sine * sine)
+    return jnp.concatenate([radius * 2 * half_sine * half_cosine, radius * (1 - 2 * half_sine * half_sine)])
+
+
+def _pairs(size: int, seed: Array, step: Array) -> Array:
     """A loop has one output, so two uniforms travel as a complex number rather than being made twice."""
-    index = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape + (1,) * (seed.ndim - 1))
+    index = lax.iota(jnp.uint32, size).reshape(size, *[1] * (seed.ndim - 1))
     return lax.complex(*map(_open_unit, words(seed, step, index)))
 
 

@@ -23,7 +23,9 @@ class Averaged(NamedTuple):
     status: Array
 
 
-def average(rules: Rules, key: Array, observed: Observed, wavelet: Array, effort: Array, spikeless: Array) -> Averaged:
+def average(
+    rules: Rules, key: Array, observed: Observed, wavelet: Array, effort: Array, spikeless: Array
+) -> Averaged:
     """`spikeless` says that the search for the wavelet found no evidence of spikes."""
     data, seed = jax.tree.map(lambda values: values[None], observed), streams.seed_of(key)
     blank = full_model.blank(data, wavelet)
@@ -35,9 +37,15 @@ def average(rules: Rules, key: Array, observed: Observed, wavelet: Array, effort
         unruly = jnp.where(run < 3, run != 1, best_is_unruly)
         cooling = 1.1 ** (1 / effort)
         plan = Plan(run == 0, unruly, cooling, 15, jnp.where(run < 3, 0, draws))
-        state, tally = annealing.run(rules, False, data, seed, run, arrays.select(run == 3, best, blank), plan)
+        state, tally = annealing.run(
+            rules, False, data, seed, run, arrays.select(run == 3, best, blank), plan
+        )
         value = full_model.score(data, state)
-        return arrays.select((run > 0) & (value > top), (state, value, unruly), carry), (tally, value, full_model.needs_float64(state))
+        return arrays.select((run > 0) & (value > top), (state, value, unruly), carry), (
+            tally,
+            value,
+            full_model.needs_float64(state),
+        )
 
     start = (blank, jnp.array(-jnp.inf, wavelet.dtype), jnp.array(False))
     (_, top, _), (tallies, values, capped) = lax.scan(attempt, start, jnp.arange(5, dtype=jnp.int32))
@@ -51,5 +59,7 @@ def average(rules: Rules, key: Array, observed: Observed, wavelet: Array, effort
         (spikeless, Status.NO_SPIKES),
         (apart, Status.DISAGREEMENT),
     )
-    quiet = jax.tree.map(lambda total: total[0], tallies)._replace(rate=jnp.zeros_like(top), spike_var=jnp.zeros_like(top))
+    quiet = jax.tree.map(lambda total: total[0], tallies)._replace(
+        rate=jnp.zeros_like(top), spike_var=jnp.zeros_like(top)
+    )
     return Averaged(arrays.select(spikeless, quiet, mean), status)

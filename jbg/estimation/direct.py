@@ -38,7 +38,9 @@ def _fit(most_steps: int, given: Observed, wavelet: Array, variances: Array, noi
     tolerance = jnp.sqrt(jnp.finfo(trace.dtype).eps)
 
     def loss(point: Array) -> Array:
-        return -kalman.log_likelihood(trace, point[:-1], scaled_variances, jnp.exp(point[-1]), weights) / len(trace)
+        return -kalman.log_likelihood(trace, point[:-1], scaled_variances, jnp.exp(point[-1]), weights) / len(
+            trace
+        )
 
     def steepness(state: Any) -> Array:
         return jnp.max(jnp.abs(optax.tree.get(state, "grad")))
@@ -57,13 +59,19 @@ def _fit(most_steps: int, given: Observed, wavelet: Array, variances: Array, noi
     point = jnp.append(wavelet / tap_unit, jnp.log(noise_var / unit / unit))
     point, state = lax.while_loop(unfinished, step, (point, optimiser.init(point)))
     status = scaling.outcome(status, point)
-    status = arrays.first_status((failed(status), status), (~(steepness(state) < 100 * tolerance), Status.NOT_CONVERGED))
+    status = arrays.first_status(
+        (failed(status), status), (~(steepness(state) < 100 * tolerance), Status.NOT_CONVERGED)
+    )
     likelihood = -len(trace) * optax.tree.get(state, "value") - jnp.sum(weights > 0) * jnp.log(unit)
     result = point[:-1] * tap_unit, jnp.exp(point[-1]) * unit * unit, likelihood
     return DirectFit(*arrays.nan_where(failed(status), result), status)
 
 
 @partial(jax.jit, static_argnums=4)
-def _fit_batch(observed: Observed, wavelet: Array, variances: Array, noise_var: Array, most_steps: int) -> DirectFit:
+def _fit_batch(
+    observed: Observed, wavelet: Array, variances: Array, noise_var: Array, most_steps: int
+) -> DirectFit:
     width = batching.chunk_width(4 * variances.shape[-1] * wavelet.shape[-1] ** 2, 1)
-    return kalman.broadcast(batching.rows(partial(_fit, most_steps), width), observed, wavelet, variances, noise_var)
+    return kalman.broadcast(
+        batching.rows(partial(_fit, most_steps), width), observed, wavelet, variances, noise_var
+    )

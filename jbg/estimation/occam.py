@@ -40,7 +40,11 @@ def simplified(wavelet: Array, information: Array) -> tuple[Array, Array]:
     nearby = arrays.moving_sum(spectrum**2 * precision, 2) / arrays.moving_sum(jnp.ones_like(spectrum), 2)
     evident = jnp.maximum(nearby - 1.5, 0)
     smooth = kept * arrays.matmul(spectrum * evident / (1 + evident), basis)
-    smooth_cost = count * jnp.mean(jnp.log1p(evident)) + _distance(smooth, wavelet, information) + 2 * jnp.log(1 + count)
+    smooth_cost = (
+        count * jnp.mean(jnp.log1p(evident))
+        + _distance(smooth, wavelet, information)
+        + 2 * jnp.log(1 + count)
+    )
 
     chosen = jnp.where(smooth_cost < short_cost, smooth, short)
     chosen = jnp.where(jnp.any(chosen != 0), arrays.shift(chosen, -jnp.argmax(kept)), wavelet)

@@ -107,14 +107,20 @@ def find_wavelet(rules: Rules, taps: int, key: Array, data: Observed, effort: Ar
         cooling = jnp.where(slow, 1.2 ** (1 / effort), 1.4).astype(dtype)
         settling = jnp.where(slow, jnp.ceil(60 * effort), 10).astype(jnp.int32)
         plan = Plan(search.step == _Step.NOISE_ALONE, start.unruly, cooling, settling, 0)
-        state = full_model.blank(data, _first_wavelet(rules, start, data, search.best.state, search.null.state))
+        state = full_model.blank(
+            data, _first_wavelet(rules, start, data, search.best.state, search.null.state)
+        )
         state, _ = annealing.run(rules, True, data, seed, search.number, state, plan)
         trimmed, cost = occam.simplified(state.wavelet, full_model.wavelet_information(data, state))
-        return _after(search, start, _Run(state, trimmed, full_model.score(data, state) - cost, start.unruly), effort)
+        return _after(
+            search, start, _Run(state, trimmed, full_model.score(data, state) - cost, start.unruly), effort
+        )
 
     wavelet, zero, no = jnp.eye(taps, dtype=dtype)[0], jnp.int32(0), jnp.array(False)
     none = _Run(full_model.blank(data, wavelet), wavelet, jnp.array(-jnp.inf, dtype), no)
-    search = lax.while_loop(lambda s: s.step < _Step.DONE, attempt, _Search(zero, zero, zero, zero, zero, no, none, none))
+    search = lax.while_loop(
+        lambda s: s.step < _Step.DONE, attempt, _Search(zero, zero, zero, zero, zero, no, none, none)
+    )
     status = arrays.first_status(
         (search.capped, Status.PRECISION_LIMITED),
         (~(search.best.score > search.null.score + full_model.EVIDENCE), Status.NO_SPIKES),
@@ -125,7 +131,9 @@ def find_wavelet(rules: Rules, taps: int, key: Array, data: Observed, effort: Ar
 
 def _next_start(search: _Search) -> Start:
     fresh, varied = search.step == _Step.FRESH, search.step == _Step.VARIED
-    row = jnp.where(fresh, search.tried % len(_FRESH), jnp.where(varied, len(_FRESH) + search.tried % len(_VARIED), -1))
+    row = jnp.where(
+        fresh, search.tried % len(_FRESH), jnp.where(varied, len(_FRESH) + search.tried % len(_VARIED), -1)
+    )
     start = jax.tree.map(lambda *column: jnp.array(column)[row], *_STARTS)
     # With more effort the fresh starts come round again, on other windows and phases.
     lap = jnp.where(fresh, search.tried // len(_FRESH), 0)
@@ -153,7 +161,9 @@ def _first_wavelet(rules: Rules, start: Start, data: Observed, best: State, null
 
     sources = [window, lambda: starts.zero_phase(values, taps), pruned, lambda: best.wavelet]
     wavelet = lax.switch(jnp.maximum(start.source - 1, 0), sources)
-    wavelet = starts.turned(wavelet, start.delay.astype(values.dtype), math.pi * start.phase.astype(values.dtype))
+    wavelet = starts.turned(
+        wavelet, start.delay.astype(values.dtype), math.pi * start.phase.astype(values.dtype)
+    )
     if rules.positive:  # Positive spikes skew the matched filter's output upward.
         wavelet *= jnp.where(jnp.sum(arrays.back_project(values, wavelet) ** 3) < 0, -1, 1)
     return wavelet
@@ -163,15 +173,22 @@ def _after(search: _Search, start: Start, run: _Run, effort: Array) -> _Search:
     step, best = search.step, search.best
     gain = jnp.where(step == _Step.NOISE_ALONE, -jnp.inf, run.score - best.score)
     # A margin, so that rounding never chooses between equal runs. The slow run wins ties.
-    taken = gain > jnp.where(step == _Step.SLOW, -_SAME_SCORE * (1 + jnp.sum(run.state.signal != 0)) ** 0.5, 0.5)
+    taken = gain > jnp.where(
+        step == _Step.SLOW, -_SAME_SCORE * (1 + jnp.sum(run.state.signal != 0)) ** 0.5, 0.5
+    )
     same_shape = starts.likeness(run.trimmed, best.trimmed) > _SAME_SHAPE
-    votes = jnp.where(same_shape, search.votes + (start.source != Source.BEST), jnp.where(taken, 1, search.votes))
-    streak = jnp.where(gain > _SAME_SCORE, 0, search.streak + ((step == _Step.VARIED) | (gain > -_SAME_SCORE)))
+    votes = jnp.where(
+        same_shape, search.votes + (start.source != Source.BEST), jnp.where(taken, 1, search.votes)
+    )
+    streak = jnp.where(
+        gain > _SAME_SCORE, 0, search.streak + ((step == _Step.VARIED) | (gain > -_SAME_SCORE))
+    )
     tried = search.tried + 1
     finished = jnp.select(
         [step == _Step.FRESH, step == _Step.VARIED],
         [
-            (tried >= jnp.maximum(effort * len(_FRESH), 2)) | (streak + 1 >= _AGREEING_STARTS * effort) & (tried >= 2),
+            (tried >= jnp.maximum(effort * len(_FRESH), 2))
+            | (streak + 1 >= _AGREEING_STARTS * effort) & (tried >= 2),
             (tried >= 4 * effort * len(_VARIED)) | (streak >= effort * len(_VARIED)),
         ],
         True,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg.core import arrays, batching
+from jbg.core.arrays import at
 from jbg.core.compiling import LIBRARY_SIZE, single_kernel
 
 _LANES = 32
@@ -66,7 +67,11 @@ def innovations(
             free = (slot + taps) % size
             here = (jnp.arange(size) == free)[:, None]
             covariance = _with_row(covariance - link[:, None] * link, jnp.where(here, entering, 0), free)
-            return (covariance, jnp.where(here, 0, mean), _next(slot, size)), (innovation, spread, state[::-1])
+            return (covariance, jnp.where(here, 0, mean), _next(slot, size)), (
+                innovation,
+                spread,
+                state[::-1],
+            )
 
         covariance = jnp.eye(size, dtype=ring.dtype)[..., None] * first
         return lax.scan(step, (covariance, jnp.zeros_like(ring), jnp.int32(0)), inputs)[1]
@@ -90,8 +95,8 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array) ->
             (matrix, right, slot), (weight, weighted, variance) = carry, now
             g = lax.optimization_barrier(lax.dynamic_slice_in_dim(twice, size - slot, size))
             keep = (jnp.arange(size) != slot).astype(g.dtype)[:, None]
-            row = _entry(matrix, slot) + weight * ring[0] * g
-            d, z = _entry(row, slot), _entry(right, slot) + weighted * ring[0]
+            row = at(matrix, slot) + weight * ring[0] * g
+            d, z = at(row, slot), at(right, slot) + weighted * ring[0]
             t = variance / (1 + variance * d)
             c, wg, tc, keep, z = lax.optimization_barrier((row * keep, weight * g, t * row, keep, z))
             matrix = (matrix + wg[:, None] * g - tc[:, None] * c) * keep[:, None] * keep
@@ -130,10 +135,12 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
             mean = mean - pull * b
             h, a, b = h / slack, a / slack, b / slack
         here = (jnp.arange(size) == slot)[:, None]
-        row, mean = lax.optimization_barrier((jnp.where(here, t + t * t * a, -t * h), jnp.where(here, t * b, mean)))
+        row, mean = lax.optimization_barrier(
+            (jnp.where(here, t + t * t * a, -t * h), jnp.where(here, t * b, mean))
+        )
         covariance = _with_row(covariance, row, slot)
         in_order = lax.dynamic_slice_in_dim(jnp.concatenate([row, row]) if lags > 1 else row, slot, lags)
-        return (covariance, mean, _previous(slot, size)), Marginals(_entry(mean, slot), in_order, gain)
+        return (covariance, mean, _previous(slot, size)), Marginals(at(mean, slot), in_order, gain)
 
     def run(inputs: tuple[Pivots, Array, Flips | None]) -> Marginals:
         mean = jnp.zeros((size, width), pivots.d.dtype)
@@ -149,7 +156,7 @@ def solve(pivots: Pivots, variances: Array, right: Array) -> Array:
 
     def forward(carry: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         (ring, slot), (t, c, right) = carry, now
-        tz = t * (_entry(ring, slot) + right)
+        tz = t * (at(ring, slot) + right)
         return (jnp.where((jnp.arange(size) == slot)[:, None], 0, ring - c * tz), _next(slot, size)), tz
 
     def backward(carry: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
@@ -176,10 +183,6 @@ def _with_row(symmetric: Array, row: Array, slot: Array) -> Array:
     for axis in (0, 1):
         symmetric = lax.dynamic_update_index_in_dim(symmetric, row, slot, axis, allow_negative_indices=False)
     return symmetric
-
-
-def _entry(ring: Array, slot: Array) -> Array:
-    return lax.dynamic_index_in_dim(ring, slot, keepdims=False, allow_negative_indices=False)
 
 
 def _next(slot: Array, size: int) -> Array:

@@ -17,7 +17,14 @@ from jbg.inference.window import ARRIVAL_SPREAD, SITES, SLOTS, Design, Draws, Pr
 
 
 def sweep(
-    rules: Rules, seed: Array, step: Array, signal: Array, residual: Array, weights: Array, wavelet: Array, prior: Prior
+    rules: Rules,
+    seed: Array,
+    step: Array,
+    signal: Array,
+    residual: Array,
+    weights: Array,
+    wavelet: Array,
+    prior: Prior,
 ) -> Array:
     """The signal after every site has been in one window.
 
@@ -28,8 +35,8 @@ def sweep(
     phases = 1 + -(-max(taps - 1, min(rules.min_distance or 0, sites)) // SITES)
     stride = phases * SITES
     count = -(-(sites + SITES - 1) // stride)
-    uniform, normal = streams.draws(seed, step, (2 * phases * count * SLOTS + 1,), jnp.float32)
-    order, choice = uniform[:-1].reshape(2, phases, count, SLOTS)
+    uniform, normal = streams.draws(seed, step, (2 * phases * count * SLOTS + 2,), jnp.float32)
+    order, choice = uniform[:-2].reshape(2, phases, count, SLOTS)
     draws = Draws(order, choice, normal[: order.size].reshape(order.shape).astype(signal.dtype))
     first = (uniform[-1] * SITES).astype(jnp.int32)
 
@@ -41,7 +48,16 @@ def sweep(
     return run(window.design_of(wavelet), prior, whole, draws, first + 1)[SITES : SITES + sites]
 
 
-def _phases(rules: Rules, stride: int, sites: int, design: Design, prior: Prior, whole: Window, draws: Draws, first: Array) -> Array:
+def _phases(
+    rules: Rules,
+    stride: int,
+    sites: int,
+    design: Design,
+    prior: Prior,
+    whole: Window,
+    draws: Draws,
+    first: Array,
+) -> Array:
     span, (phases, count, _) = len(design.by_sample), draws.order.shape
 
     def phase(state: Window, now: tuple[Array, Draws]) -> tuple[Window, None]:
@@ -60,11 +76,15 @@ def _phases(rules: Rules, stride: int, sites: int, design: Design, prior: Prior,
 
         def written(values: Array, parts: Array) -> Array:
             old = lax.dynamic_slice_in_dim(values, start, count * stride).reshape(count, stride)
-            return lax.dynamic_update_slice_in_dim(values, lax.dynamic_update_slice(old, parts, (0, 0)).ravel(), start, 0)
+            return lax.dynamic_update_slice_in_dim(
+                values, lax.dynamic_update_slice(old, parts, (0, 0)).ravel(), start, 0
+            )
 
         inputs = (start + stride * jnp.arange(count, dtype=jnp.int32), draws)
         signal, residual = lax.map(redraw, inputs) if batching.on_cpu() else jax.vmap(redraw)(inputs)
-        return state._replace(signal=written(state.signal, signal), residual=written(state.residual, residual)), None
+        return state._replace(
+            signal=written(state.signal, signal), residual=written(state.residual, residual)
+        ), None
 
     return lax.scan(phase, whole, (first + SITES * jnp.arange(phases, dtype=jnp.int32), draws))[0].signal
 

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.scipy.special import ndtr, ndtri
 
 from jbg.core import arrays
+from jbg.core.arrays import at
 
 # Spikes this close are parts of one arrival between samples, so `min_distance` lets them be.
 ARRIVAL_SPREAD = 2
@@ -86,7 +87,7 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
     sites, slot_ids = jnp.arange(SITES, dtype=jnp.int32), jnp.arange(SLOTS, dtype=jnp.int32)
 
     def echo(site: Array) -> Array:
-        return window.weights * _at(design.by_site, site)
+        return window.weights * at(design.by_site, site)
 
     def conflicts(site: Array) -> Array:
         gap = jnp.abs(sites - site)
@@ -95,14 +96,19 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
     def lift(slot: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         placed, signal, residual = carry
         site = _first(signal != 0)
-        residual += _at(signal, site) * echo(site)
+        residual += at(signal, site) * echo(site)
         return jnp.where(slot_ids == slot, site, placed), jnp.where(sites == site, 0, signal), residual
 
     def fill(slots: _Slots, slot: Array, site: Array) -> _Slots:
         row = arrays.matmul(echo(site), design.by_sample)
         links = lax.dynamic_index_in_dim(slots.solved, site, 1, keepdims=False, allow_negative_indices=False)
-        fresh = row - arrays.matmul(row.at[jnp.maximum(slots.site, 0)].get(mode="promise_in_bounds"), slots.solved)[:SITES]
-        pivot, b = 1 / prior.spike_var + jnp.maximum(_at(slots.energy, site), 0), _at(slots.match, site)
+        fresh = (
+            row
+            - arrays.matmul(row.at[jnp.maximum(slots.site, 0)].get(mode="promise_in_bounds"), slots.solved)[
+                :SITES
+            ]
+        )
+        pivot, b = 1 / prior.spike_var + jnp.maximum(at(slots.energy, site), 0), at(slots.match, site)
         links -= slot_ids == slot
         return slots._replace(
             solved=slots.solved - links[:, None] * (_padded(fresh, -links, b) / pivot),
@@ -112,14 +118,16 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
 
     def without(slots: _Slots, slot: Array) -> tuple[Array, Array, Array, Array]:
         """The energy, match and blocked counts once a slot is emptied, and how its row feeds the others."""
-        row, site = _at(slots.solved, slot), _at(slots.site, slot)
-        precision = jnp.where(site >= 0, 1 / _at(row, SITES + slot), 0)
+        row, site = at(slots.solved, slot), at(slots.site, slot)
+        precision = jnp.where(site >= 0, 1 / at(row, SITES + slot), 0)
         energy = slots.energy + precision * row[:SITES] ** 2
         match = slots.match + precision * row[SITES + SLOTS] * row[:SITES]
         return energy, match, slots.blocked - conflicts(site), precision * row[SITES : SITES + SLOTS]
 
     def emptied(slots: _Slots, slot: Array, feed: Array) -> Array:
-        return jnp.where((slot_ids == slot)[:, None], 0, slots.solved - feed[:, None] * _at(slots.solved, slot))
+        return jnp.where(
+            (slot_ids == slot)[:, None], 0, slots.solved - feed[:, None] * at(slots.solved, slot)
+        )
 
     def chances(slots: _Slots, slot: Array) -> tuple[Array, Array]:
         """The relative posterior of the slot's spike at each site, and of the slot being empty."""
@@ -158,9 +166,9 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
         slots, turn, stay_empty = carry
         slot = turn % SLOTS
         weights, empty = chances(slots, slot)
-        site, total = _at(slots.site, slot), empty + jnp.sum(weights)
-        stay = jnp.where(site >= 0, _at(weights, jnp.maximum(site, 0)), empty)
-        left = _at(draws.choice, slot) * total - stay
+        site, total = at(slots.site, slot), empty + jnp.sum(weights)
+        stay = jnp.where(site >= 0, at(weights, jnp.maximum(site, 0)), empty)
+        left = at(draws.choice, slot) * total - stay
 
         def choose(slots: _Slots) -> _Slots:
             others = jnp.where(sites == site, 0, weights)
@@ -174,9 +182,9 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
     def draw(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         placed, covariance, means, signal, residual = carry
         slot = _first(placed >= 0)
-        site, row, mean = _at(placed, slot), _at(covariance, slot), _at(means, slot)
-        variance = jnp.maximum(_at(row, slot), jnp.finfo(row.dtype).tiny)
-        normal = _at(draws.normal, slot)
+        site, row, mean = at(placed, slot), at(covariance, slot), at(means, slot)
+        variance = jnp.maximum(at(row, slot), jnp.finfo(row.dtype).tiny)
+        normal = at(draws.normal, slot)
         if rules.positive:
             normal = -ndtri(ndtr(normal) * ndtr(jnp.maximum(mean * lax.rsqrt(variance), -4)))
         value = mean + jnp.where(prior.greedy, 0, jnp.sqrt(variance) * normal)
@@ -197,8 +205,10 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
 
     solved = jnp.zeros((SLOTS, len(_padded(signal, draws.normal, signal[0]))), signal.dtype)
     energy = arrays.matmul(window.weights, design.squared)
-    slots = _Slots(placed, solved, energy, arrays.matmul(residual, design.by_sample), window.blocked + (energy == 0))
-    slots = lax.fori_loop(0, count, lambda slot, slots: fill(slots, slot, _at(placed, slot)), slots)
+    slots = _Slots(
+        placed, solved, energy, arrays.matmul(residual, design.by_sample), window.blocked + (energy == 0)
+    )
+    slots = lax.fori_loop(0, count, lambda slot, slots: fill(slots, slot, at(placed, slot)), slots)
     start = (slots, jnp.min(order), jnp.float32(0))
     slots = lax.while_loop(lambda carry: carry[1] < _LAST, visit, start)[0]
 
@@ -211,10 +221,6 @@ def _padded(links: Array, covariances: Array, mean: Array) -> Array:
     return arrays.pad(row, 0, -len(row) % 8)
 
 
-def _at(values: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(values, index, keepdims=False, allow_negative_indices=False)
-
-
 def _first(mask: Array) -> Array:
     from_end = arrays.largest(jnp.where(mask, jnp.arange(len(mask), 0, -1, dtype=jnp.int32), 0))
     return jnp.where(from_end > 0, len(mask) - from_end, _NOWHERE)
@@ -222,4 +228,6 @@ def _first(mask: Array) -> Array:
 
 def _when(condition: Array, change: Callable[[_Slots], _Slots], slots: _Slots) -> _Slots:
     """A loop of one turn or none: unlike `lax.cond`, it updates the slots in place."""
-    return lax.while_loop(lambda carry: carry[0], lambda carry: (False, change(carry[1])), (condition, slots))[1]
+    return lax.while_loop(
+        lambda carry: carry[0], lambda carry: (False, change(carry[1])), (condition, slots)
+    )[1]

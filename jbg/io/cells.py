@@ -12,7 +12,9 @@ import charset_normalizer
 MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none", "-", "--", "?"}
 _NUMBER = re.compile(r"[-+]?(?:(?:\d[\d.,]*|[.,]\d+)(?:e[-+]?\d+)?|inf(?:inity)?)", re.IGNORECASE)
 _GROUPING = re.compile(r"(?<=\d)[ '’\u00a0\u202f](?=\d{3}(?!\d))")
-_ONLY_DECIMAL = re.compile(r"[-+]?(?:0?[.,]\d+|\d{4,}[.,]\d+|\d+[.,](?:\d{0,2}|\d{4,}))(?:e[-+]?\d+)?|.*e.*", re.IGNORECASE)
+_ONLY_DECIMAL = re.compile(
+    r"[-+]?(?:0?[.,]\d+|\d{4,}[.,]\d+|\d+[.,](?:\d{0,2}|\d{4,}))(?:e[-+]?\d+)?|.*e.*", re.IGNORECASE
+)
 _SAMPLED_LINES = 200
 
 
@@ -29,7 +31,9 @@ def rows_of(path: Path) -> tuple[list[Row], str]:
     lines = io.StringIO(str(text).removeprefix("\ufeff").rstrip("\x1a"), newline=None).readlines()
     delimiter = _delimiter([line for line in lines if line.strip()])
     # A lone "" is how a table of one column spells a missing sample.
-    return [row for row in _split(lines, delimiter) if any(row.cells) or lines[row.line - 1].strip() == '""'], delimiter
+    return [
+        row for row in _split(lines, delimiter) if any(row.cells) or lines[row.line - 1].strip() == '""'
+    ], delimiter
 
 
 def is_number(cell: str) -> bool:
@@ -54,7 +58,9 @@ def decimal_mark(cells: Iterable[tuple[int, str]], delimiter: str) -> str:
         if marks[0] == "," or delimiter == ";":
             doubtful = doubtful or (line, cell)
     if doubtful:
-        raise ValueError(f"line {doubtful[0]}: {doubtful[1]!r} may have a decimal mark or a thousands separator; save it with decimal points, commas between columns and no grouping")
+        raise ValueError(
+            f"line {doubtful[0]}: {doubtful[1]!r} may have a decimal mark or a thousands separator; save it with decimal points, commas between columns and no grouping"
+        )
     return "."
 
 
@@ -63,12 +69,19 @@ def number(cell: str, mark: str) -> float:
         return float("nan")
     whole, found, fraction = _plain(cell).partition(mark)
     grouping = "," if mark == "." else "."
-    if "_" in cell or (grouping in whole and not re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}})+", whole)):
+    if "_" in cell or (
+        grouping in whole and not re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}})+", whole)
+    ):
         raise ValueError(cell)
     return float(whole.replace(grouping, "") + ("." + fraction if found else ""))
 
 
-def write(path: Path, columns: Mapping[str, Iterable[Any]] | list[tuple[str, Iterable[Any]]], delimiter: str = ",", append: bool = False) -> None:
+def write(
+    path: Path,
+    columns: Mapping[str, Iterable[Any]] | list[tuple[str, Iterable[Any]]],
+    delimiter: str = ",",
+    append: bool = False,
+) -> None:
     """A table in UTF-8. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     names, values = zip(*(columns.items() if isinstance(columns, Mapping) else columns), strict=True)
     with path.open("a" if append else "w", encoding="utf-8", newline="") as file:
@@ -106,12 +119,19 @@ def _delimiter(lines: list[str]) -> str:
         if divides(delimiter):
             return delimiter
     spaced = [line.split() for line in tail]
-    if 2 * sum(len(cells) > 1 and all(is_number(c) and c[-1] != "," for c in cells) for cells in spaced) > len(tail):
+    if 2 * sum(
+        len(cells) > 1 and all(is_number(c) and c[-1] != "," for c in cells) for cells in spaced
+    ) > len(tail):
         return " "
     # "0,25" is one number if the header has one name, or if some digits after the comma start with 0.
     data = [line.strip() for line in lines if re.match(r"\s*[-+\u2212]?[\d.]+(,|\s*$)", line)]
-    if data and all(re.fullmatch(r"[-+\u2212]?\d[\d.]*(,\d+([eE][-+]?\d+)?)?", line) and "." not in line.partition(",")[2] for line in data):
+    if data and all(
+        re.fullmatch(r"[-+\u2212]?\d[\d.]*(,\d+([eE][-+]?\d+)?)?", line) and "." not in line.partition(",")[2]
+        for line in data
+    ):
         above = lines[: next(index for index, line in enumerate(lines) if line.strip() == data[0])]
-        if (above and "," not in above[-1] and not above[-1].startswith("#")) or any(re.search(r",0\d|^-0,", line) for line in data):
+        if (above and "," not in above[-1] and not above[-1].startswith("#")) or any(
+            re.search(r",0\d|^-0,", line) for line in data
+        ):
             return ";"
     return "," if divides(",") or not divides(" ") else " "

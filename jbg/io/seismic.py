@@ -83,7 +83,9 @@ def _in_its_byte_order(open_file: Callable[..., Any], path: Path, kind: str) -> 
     return partial(opened, min(wildness, key=wildness.__getitem__))
 
 
-def _recording(segyio: Any, file: Any, opened: Callable, path: Path, save: Callable, file_interval: int | None) -> Recording:
+def _recording(
+    segyio: Any, file: Any, opened: Callable, path: Path, save: Callable, file_interval: int | None
+) -> Recording:
     def load(rows: np.ndarray) -> np.ndarray:
         with opened(path) as file:
             return np.array([file.trace[row] for row in rows], float)
@@ -93,7 +95,9 @@ def _recording(segyio: Any, file: Any, opened: Callable, path: Path, save: Calla
     if file_interval is not None:  # In SU these bytes mean something else.
         scalar = file.attributes(field.ScalarTraceHeader)[:]
         start = start * np.maximum(scalar, 1) / np.maximum(-scalar, 1)
-    microseconds = next((us for us in (file_interval or 0, file.header[0][field.TRACE_SAMPLE_INTERVAL]) if us > 0), None)
+    microseconds = next(
+        (us for us in (file_interval or 0, file.header[0][field.TRACE_SAMPLE_INTERVAL]) if us > 0), None
+    )
     axis = (start, microseconds / 1000, "ms", 1e-3) if microseconds else ()
     return Recording(numbered(file.tracecount), len(file.samples), load, save, *axis)
 
@@ -107,7 +111,9 @@ def _copy_header(source: Any, target: Any) -> None:
 def _write_traces(file: Any, result: Result) -> None:
     place, length = {row: index for index, row in enumerate(result.rows.tolist())}, len(file.samples)
     for row in range(file.tracecount):
-        file.trace[row] = in_place(result, place[row], length) if row in place else np.zeros(length, np.float32)
+        file.trace[row] = (
+            in_place(result, place[row], length) if row in place else np.zeros(length, np.float32)
+        )
 
 
 def _read_stream(path: Path, kind: str) -> Recording:

@@ -7,8 +7,8 @@ under `jit`, `vmap` and `grad`.
 from jbg.mixture.correction import corrected_mgml, invert_limit
 from jbg.mixture.criteria import criterion, log_likelihood, profile_criterion, threshold_criterion
 from jbg.mixture.generalized import gl, mgml
-from jbg.mixture.limits import gl_limit, limit_criterion, limit_minima, mgml_limit
 from jbg.mixture.likelihood import MLEstimate, ml
+from jbg.mixture.limits import gl_limit, limit_criterion, limit_minima, mgml_limit
 from jbg.mixture.model import Classified, Estimate, Params, sample
 
 __all__ = [

@@ -34,7 +34,9 @@ def invert_limit(params: Params, samples: int | None = None) -> Estimate:
     sampling error, and not only rounding, decides what is ill-conditioned."""
     params = model.checked_params(params)
     exact = 1e-4 / float(jnp.finfo(params.rate.dtype).eps) ** 2
-    return limits.on_params(_inverse, params, exact if samples is None else float(checks.whole("samples", samples)))
+    return limits.on_params(
+        _inverse, params, exact if samples is None else float(checks.whole("samples", samples))
+    )
 
 
 @jax.jit
@@ -55,7 +57,9 @@ def _mismatch(point: Array, target: Array) -> Array:
     """How far the classes that `point` has at the target's threshold are from the target's own."""
     wanted = _at(target)
     (_, rest, wide_var, narrow_var), log_rate = tails.divide_at(model.decision_threshold(wanted), _at(point))
-    return jnp.stack([log_rate - jnp.log(rest) - target[0], jnp.log(wide_var / narrow_var) - jax.nn.softplus(target[1])])
+    return jnp.stack(
+        [log_rate - jnp.log(rest) - target[0], jnp.log(wide_var / narrow_var) - jax.nn.softplus(target[1])]
+    )
 
 
 def _newton(target: Array) -> tuple[Array, Array]:
@@ -79,7 +83,9 @@ def _inverse(biased: Params, samples: Array) -> Estimate:
     # No mixture has a class below T whose mean square reaches T / 3.
     possible = (status == 0) & (model.decision_threshold(lax.stop_gradient(standard)) > 3)
     harmless = jnp.array([[-2.5], [4.8]], standard.rate.dtype)
-    target = jnp.where(possible, jnp.stack([jax.scipy.special.logit(standard.rate), jnp.log(standard.spike_var)]), harmless)
+    target = jnp.where(
+        possible, jnp.stack([jax.scipy.special.logit(standard.rate), jnp.log(standard.spike_var)]), harmless
+    )
     point, solved = _newton(lax.stop_gradient(target))
     point, target = jnp.where(solved, point, harmless), jnp.where(solved, target, harmless)
 

@@ -71,7 +71,9 @@ def _on_samples(kernel: Any, z: Array, least: int) -> Classified:
 def _classes(values: Array, spikes: Array, count: Array) -> Classes:
     count, rest = count.astype(values.dtype), (len(values) - count).astype(values.dtype)
     above, below = arrays.total(jnp.where(spikes, values, 0)), arrays.total(jnp.where(spikes, 0, values))
-    return Classes(count / len(values), rest / len(values), arrays.divide(above, count), arrays.divide(below, rest))
+    return Classes(
+        count / len(values), rest / len(values), arrays.divide(above, count), arrays.divide(below, rest)
+    )
 
 
 def _result(params: Params, threshold: Array, spikes: Array, unit: Array, status: Array) -> Classified:
@@ -86,7 +88,7 @@ def _mgml(least: int, z: Array) -> Classified:
     if least:  # Only in this range can the best split part equal squares.
         tied = values == cutoff
         spikes &= ~tied | (jnp.cumsum(tied, 0) <= count - jnp.sum(values > cutoff, 0))
-    params = mgml_params(_classes(values, spikes, arrays.total(spikes.astype(jnp.int32))))
+    params = mgml_params(_classes(values, spikes, count))
     status = arrays.first_status(
         (status != 0, status),
         (count < least, Status.TOO_FEW_SAMPLES),
@@ -110,7 +112,12 @@ def _gl(least: int, z: Array) -> Classified:
         exists &= possible | ~moving
         # A turn back means that the threshold straddles one value, which is as near as it can come.
         moving &= possible & (new_count != count) & (jnp.sign(new_count - count) != -heading)
-        return *arrays.select(moving, (proposed, new_count), (threshold, count)), jnp.sign(new_count - count), moving, exists
+        return (
+            *arrays.select(moving, (proposed, new_count), (threshold, count)),
+            jnp.sign(new_count - count),
+            moving,
+            exists,
+        )
 
     cutoff = splitting.best_split(held, least).cutoff
     count = count_from(cutoff)

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jbg.core import arrays, checks, roots
+from jbg.core.compiling import single_kernel
 from jbg.mixture import model
 from jbg.mixture.model import Params
 from jbg.status import Status, failed
@@ -71,12 +72,16 @@ def _log_odds(point: Array) -> tuple[Array, Array]:
     return point[0] + (point[2] - point[1]) / 2, (jnp.exp(-point[2]) - jnp.exp(-point[1])) / 2
 
 
+def _wide_gain(point: Array) -> Array:
+    """`_gain` if every sample were a spike."""
+    return -jax.nn.softplus(-point[0]) - (point[1] + jnp.exp(-point[1]) - 1) / 2
+
+
 def _gain(point: Array, values: Array) -> Array:
     """The mean of ln p, less that of one Gaussian."""
     intercept, slope = _log_odds(point)
     odds = intercept + slope * values
-    wide = -jax.nn.softplus(-point[0]) - (point[1] + jnp.exp(-point[1]) - 1) / 2
-    return wide + _mean(jnp.maximum(-odds, 0) + jnp.log(1 + jnp.exp(-jnp.abs(odds))))
+    return _wide_gain(point) + _mean(jnp.maximum(-odds, 0) + jnp.log(1 + jnp.exp(-jnp.abs(odds))))
 
 
 def _sums(point: Array, values: Array) -> _Sums:
@@ -98,7 +103,11 @@ def _information(point: Array, sums: _Sums, damping: Array | float = 0.0) -> lis
     """Louis's identity: the complete information less the missing part. Damping toward 1 keeps only the
     first, which makes a Newton step an EM step."""
     wide, narrow, one = jnp.exp(-point[1]) / 2, jnp.exp(-point[2]) / 2, jnp.ones_like(point[0])
-    complete = (jax.nn.sigmoid(point[0]) * jax.nn.sigmoid(-point[0]), sums.wide_power * wide, sums.narrow_power * narrow)
+    complete = (
+        jax.nn.sigmoid(point[0]) * jax.nn.sigmoid(-point[0]),
+        sums.wide_power * wide,
+        sums.narrow_power * narrow,
+    )
     # The derivatives of a sample's log odds, each as an intercept and a slope in its square.
     lines = ((one, 0 * one), (-one / 2, wide), (one / 2, -narrow))
 
@@ -116,15 +125,24 @@ def _is_definite(matrix: list[list[Array]]) -> Array:
 
 
 def _em_step(sums: _Sums) -> Array:
-    return jnp.log(jnp.stack([sums.wide / sums.narrow, sums.wide_power / sums.wide, sums.narrow_power / sums.narrow]))
+    return jnp.log(
+        jnp.stack([sums.wide / sums.narrow, sums.wide_power / sums.wide, sums.narrow_power / sums.narrow])
+    )
 
 
 def _best_of_grid(values: Array) -> Array:
     """Midpoints in (rate, noise_var), on the surface rate · spike_var + noise_var = 1 that holds the maximum."""
     rate, noise_var = (np.indices((_GRID_SIDE, _GRID_SIDE)).reshape(2, -1) + 0.5) / _GRID_SIDE
     grid = np.log([rate / (1 - rate), noise_var + (1 - noise_var) / rate, noise_var]).T
-    rough = values.astype(jnp.float32)
-    gains = lax.map(lambda point: _gain(point, rough), jnp.asarray(grid, jnp.float32))
+    # Eight samples share a logarithm: on this grid their product cannot overflow. An infinite square adds nothing.
+    rough = jnp.pad(values.astype(jnp.float32), [(0, -len(values) % 8), (0, 0)], constant_values=jnp.inf)
+    points = jnp.asarray(grid.T, jnp.float32)
+
+    def gain(line: tuple[Array, Array]) -> Array:
+        factors = (1 + jnp.exp(-line[0] - line[1] * part) for part in jnp.split(rough, 8))
+        return arrays.total(jnp.log(math.prod(factors))) / len(values)
+
+    gains = _wide_gain(points)[:, None] + lax.map(gain, _log_odds(points))
     return jnp.asarray(grid, values.dtype)[jnp.argmax(gains, 0)].T
 
 
@@ -141,16 +159,28 @@ def _climb(values: Array) -> tuple[Array, _Sums, Array]:
         new = _sums(trial, values)
         taken = ~done & ((new.gain > sums.gain - 16 * eps * (1 + jnp.abs(sums.gain))) | (damping >= 1))
         point, sums = arrays.select(taken, (trial, new), (point, sums))
-        damping = jnp.where(count < _EM_STEPS, 1, jnp.where(taken, damping / 8, jnp.minimum(16 * damping + 1e-6, 1)))
-        for _ in range(3):
-            damping = jnp.where(_is_definite(_information(point, sums, damping)), damping, jnp.minimum(4 * damping, 1))
-        score, matrix = _score(point, sums), _information(point, sums, damping)
-        damping = jnp.where(_is_definite(matrix), damping, 1)
-        move = roots.solve(matrix, score)
-        trial = jnp.where(damping < 1, point + move / jnp.maximum(jnp.max(jnp.abs(move), 0), 1), _em_step(sums))
+        damping = jnp.where(
+            count < _EM_STEPS, 1, jnp.where(taken, damping / 8, jnp.minimum(16 * damping + 1e-6, 1))
+        )
+
+        def stiffen(_: Array, damping: Array) -> Array:
+            return jnp.where(
+                _is_definite(_information(point, sums, damping)), damping, jnp.minimum(4 * damping + 0.01, 1)
+            )
+
+        damping, score = lax.fori_loop(0, 5, stiffen, damping), _score(point, sums)
+        move = single_kernel(roots.solve)(single_kernel(_information)(point, sums, damping), score)
+        trial = jnp.where(
+            damping < 1, point + move / jnp.maximum(jnp.max(jnp.abs(move), 0), 1), _em_step(sums)
+        )
         # The paper's bound is on the summed gradient in (rate, spike_var, noise_var).
-        steepness, smallest = jnp.max(jnp.abs(score), 0), jnp.minimum(jnp.exp(point[2]), jax.nn.sigmoid(-jnp.abs(point[0])))
-        done |= steepness < jnp.maximum(1e-9 * smallest / len(values), 8 * eps * jnp.minimum(sums.wide, sums.narrow))
+        steepness, smallest = (
+            jnp.max(jnp.abs(score), 0),
+            jnp.minimum(jnp.exp(point[2]), jax.nn.sigmoid(-jnp.abs(point[0]))),
+        )
+        done |= steepness < jnp.maximum(
+            1e-9 * smallest / len(values), 8 * eps * jnp.minimum(sums.wide, sums.narrow)
+        )
         done |= (steepness < 64 * eps) & (count > _EM_STEPS) & (damping < 1e-4)
         done |= (jnp.abs(sums.gain) < flat) & (steepness < 10 * flat)
         return count + 1, trial, point, sums, damping, done
@@ -174,11 +204,22 @@ def _ml(z: Array) -> MLEstimate:
 
     sums = _sums(point, values)
     information = _information(point, sums)
-    rate, wide_var, noise_var, zero = jax.nn.sigmoid(point[0]), jnp.exp(point[1]), jnp.exp(point[2]), jnp.zeros_like(unit)
+    rate, wide_var, noise_var, zero = (
+        jax.nn.sigmoid(point[0]),
+        jnp.exp(point[1]),
+        jnp.exp(point[2]),
+        jnp.zeros_like(unit),
+    )
     slopes = ((rate * (1 - rate), zero, zero), (zero, wide_var, -noise_var), (zero, zero, noise_var))
     errors = (jnp.sum(jnp.stack(slope) * roots.solve(information, slope), 0) / size for slope in slopes)
-    found = Params(rate, wide_var - noise_var, noise_var), Params(*(arrays.sqrt(jnp.maximum(v, 0)) for v in errors)), sums.gain
-    params, errors, gain = arrays.select(interior, found, (Params(0, 0, 1), Params(0, 0, math.sqrt(2 / size)), 0))
+    found = (
+        Params(rate, wide_var - noise_var, noise_var),
+        Params(*(arrays.sqrt(jnp.maximum(v, 0)) for v in errors)),
+        sums.gain,
+    )
+    params, errors, gain = arrays.select(
+        interior, found, (Params(0, 0, 1), Params(0, 0, math.sqrt(2 / size)), 0)
+    )
 
     status = arrays.first_status(
         (status != 0, status),

@@ -56,7 +56,9 @@ def _sample(key: Array, params: Params, n: int) -> Array:
 def checked_params(params: Params, like: Array | None = None) -> Params:
     if not isinstance(params, Params):
         raise ValueError(f"params must be a jbg.mixture.Params, not {type(params).__name__}")
-    values = [checks.floats(name, value, like=like) for name, value in zip(Params._fields, params, strict=True)]
+    values = [
+        checks.floats(name, value, like=like) for name, value in zip(Params._fields, params, strict=True)
+    ]
     return Params(*(value.astype(jnp.result_type(*values)) for value in values))
 
 
@@ -87,12 +89,14 @@ def squares(z: Array) -> Squares:
     of what rounds to zero: step² / 12, the step being the least magnitude that is not zero.
     """
     size = jnp.abs(lax.stop_gradient(z))
-    largest = arrays.fold(jnp.maximum, jnp.where(jnp.isnan(size), jnp.inf, size))
+    largest = arrays.greatest(jnp.where(jnp.isnan(size), jnp.inf, size))
     status = arrays.first_status((jnp.isinf(largest), Status.NOT_FINITE), (largest == 0, Status.CONSTANT))
     unit = arrays.unit_of(largest)
     values = jnp.square(jnp.where(status == 0, z, 1) * (1 / unit))
-    step = arrays.fold(jnp.minimum, jnp.where(values > 0, values, 4))
-    return Squares(jnp.where(values > 0, values, jnp.maximum(step / 12, jnp.finfo(z.dtype).tiny)), unit, status)
+    step = arrays.least(lax.stop_gradient(jnp.where(values > 0, values, 4)))
+    return Squares(
+        jnp.where(values > 0, values, jnp.maximum(step / 12, jnp.finfo(z.dtype).tiny)), unit, status
+    )
 
 
 def rescaled(params: Params, unit: Array) -> Params:

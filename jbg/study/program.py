@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jbg.core import batching, compiling
 from jbg.study.summaries import by_path
 
-_CACHED_BYTES = 1 << 21  # the largest array of a chunk should stay in a CPU's cache
+_CACHED_BYTES = 1 << 23  # the largest array of a chunk should stay in a CPU's cache
 _CPU_BYTES = 1 << 26
 _ACCELERATOR_BYTES = 1 << 29
 
@@ -22,7 +22,9 @@ _ACCELERATOR_BYTES = 1 << 29
 class Program:
     """`leaves` holds the shape and type of each array that one replicate returns, by its dotted path."""
 
-    def __init__(self, replicate_fn: Callable[[Array], Any], key: Array, replicates: int, chunk_size: int | None):
+    def __init__(
+        self, replicate_fn: Callable[[Array], Any], key: Array, replicates: int, chunk_size: int | None
+    ):
         self._one, self._impl = _jitted(replicate_fn), jax.random.key_impl(key)
         self.key_data = np.asarray(jax.random.key_data(key))
         self._devices = tuple(jax.devices())
@@ -31,27 +33,43 @@ class Program:
         self._is_key = [jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in leaves.values()]
         self.leaves = {name: jax.eval_shape(_plain, leaf) for name, leaf in leaves.items()}
         count = len(self._devices)
-        self._share = min(-(-replicates // count), -(-chunk_size // count) if chunk_size else _fitting_share(traced))
+        self._share = min(
+            -(-replicates // count), -(-chunk_size // count) if chunk_size else _fitting_share(traced)
+        )
 
     def chunks(self, start: int, stop: int) -> Iterator[dict[str, np.ndarray]]:
         """The results of replicates `start` to `stop`, a chunk at a time, on every process."""
         size = self._share * len(self._devices)
         pending: list[tuple[int, list[Array]]] = []
         for first in range(start, stop, size):
-            pending.append((first, _chunk(self._one, self._impl, self._devices, self._share, self.key_data, np.uint32(first))))
+            pending.append(
+                (
+                    first,
+                    _chunk(
+                        self._one, self._impl, self._devices, self._share, self.key_data, np.uint32(first)
+                    ),
+                )
+            )
             # One chunk stays in flight, so that the devices work while the host stores.
             while len(pending) > (first + size < stop):
                 begin, arrays = pending.pop(0)
-                yield {name: np.asarray(array)[: stop - begin] for name, array in zip(self.leaves, arrays, strict=True)}
+                yield {
+                    name: np.asarray(array)[: stop - begin]
+                    for name, array in zip(self.leaves, arrays, strict=True)
+                }
 
     def tree(self, arrays: dict[str, np.ndarray]) -> Any:
         """Named arrays, back in the shape that the replicate function gave them."""
         pairs = zip((arrays[name] for name in self.leaves), self._is_key, strict=True)
-        return self._structure.unflatten(jax.random.wrap_key_data(a, impl=self._impl) if is_key else a for a, is_key in pairs)
+        return self._structure.unflatten(
+            jax.random.wrap_key_data(a, impl=self._impl) if is_key else a for a, is_key in pairs
+        )
 
     def fingerprint(self) -> str:
         """A hash of what the function computes, its constants included, whatever the chunks and devices."""
-        text = _chunk.lower(self._one, self._impl, tuple(jax.local_devices()[:1]), 1, self.key_data, np.uint32(0)).as_text()
+        text = _chunk.lower(
+            self._one, self._impl, tuple(jax.local_devices()[:1]), 1, self.key_data, np.uint32(0)
+        ).as_text()
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _trace(self) -> Any:
@@ -75,7 +93,9 @@ _cached_jit = functools.lru_cache(16)(jax.jit)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _chunk(one: Callable, impl: Any, devices: tuple, share: int, key_data: Array, first: Array) -> list[Array]:
+def _chunk(
+    one: Callable, impl: Any, devices: tuple, share: int, key_data: Array, first: Array
+) -> list[Array]:
     def on_device(key_data: Array, indices: Array) -> list[Array]:
         keys = batching.fold_in_each(jax.random.wrap_key_data(key_data[0], impl=impl), indices)
         return [_plain(leaf) for leaf in jax.tree.leaves(jax.vmap(one)(keys))]
@@ -93,7 +113,13 @@ def _plain(leaf: Array) -> Array:
 
 def _fitting_share(traced: Any) -> int:
     """Replicates a device, as a power of two, from the largest array that one of them makes."""
-    values: list[Any] = [value.aval for equation in compiling.equations(traced.jaxpr.jaxpr) for value in equation.outvars]
+    values: list[Any] = [
+        value.aval for equation in compiling.equations(traced.jaxpr.jaxpr) for value in equation.outvars
+    ]
     largest = max([32, *(value.size * value.dtype.itemsize for value in values if hasattr(value, "dtype"))])
-    share = min(max(_CACHED_BYTES // largest, 64), _CPU_BYTES // largest) if batching.on_cpu() else _ACCELERATOR_BYTES // largest
+    share = (
+        min(max(_CACHED_BYTES // largest, 64), _CPU_BYTES // largest)
+        if batching.on_cpu()
+        else _ACCELERATOR_BYTES // largest
+    )
     return 1 << max(share, 1).bit_length() - 1

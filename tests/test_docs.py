@@ -1,0 +1,35 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import jbg
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_every_example_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    names = {}
+    for code in examples(page):
+        exec(compile(code, page.name, "exec"), names)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_reference_lists_every_public_name_and_status():
+    reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    modules = (jbg, jbg.mixture, jbg.study, jbg.inference, jbg.estimation)
+    names = [*(name for module in modules for name in module.__all__), *jbg.Status.__members__]
+    assert [name for name in names if not re.search(rf"\b{name}\b", reference)] == []

@@ -1,0 +1,36 @@
+"""Each experiment's quick mode."""
+
+import importlib
+
+import numpy as np
+import pytest
+
+from tests.conftest import SHARED
+
+CHECKS = {
+    "mixture_small_samples": lambda table: table.query("estimator == 'mgml' and parameter == 'rate'")[
+        "mean"
+    ].between(0.1, 0.3),
+    "mixture_limits": lambda table: (
+        np.isclose(table["corrected MGML"], table.rate) & (table.rate > table.MGML)
+    ),
+    "mixture_convergence": lambda table: table.bias.abs() < 4.5 * table.mean_error,
+    "mixture_minima": lambda table: table.two_minima_from_ratio.notna() == (table.rate > 0.385),
+    "hybrid_table": lambda table: table.mse_x.between(0, 0.1),
+    "hybrid_example": lambda table: table.filter(like="signal").notna(),
+    "sampler_efficiency": lambda table: table.effective_samples > 1,
+    "accuracy": lambda table: table.relative_mse < 0.1,
+    "event_lists": lambda table: np.diff(table.frequency.iloc[[0, 2, 4]]) > 0,
+}
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_quick_mode_gives_sensible_numbers_and_a_figure(name, tmp_path, request):
+    experiment = importlib.import_module(f"experiments.{name}").experiment
+    paths = {"cases": SHARED / "cases/cases.py", "data": SHARED / "data"}
+    paths = {name: path for name, path in paths.items() if name in experiment.__annotations__}
+    if paths:
+        request.getfixturevalue("data")
+    table, figure = experiment(0, True, **paths)
+    assert len(table) and np.all(CHECKS[name](table))
+    figure.savefig(tmp_path / "figure.png")
