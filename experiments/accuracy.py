@@ -23,12 +23,7 @@ def cases_of(module: dict[str, Any], seed: int, quick: bool) -> Iterator[tuple[s
     """Each case with its options, and its true rate, background variance and noise variance."""
     for snr_db in (20,) if quick else (20, 10, 40, 60):
         case = module["band_limited"](seed, 4 if quick else 100, snr_db)
-        yield (
-            f"band_limited {snr_db} dB",
-            case,
-            {"wavelet": case.wavelet},
-            (0.05, 0, 0.05 * 10 ** (-snr_db / 10)),
-        )
+        yield (f"band_limited {snr_db} dB", case, {"wavelet": case.wavelet}, (0.05, 0, 0.05 * 10 ** (-snr_db / 10)))
     if quick:
         return
     at_15_db = (0.05, 0, 0.05 * 10**-1.5)
@@ -43,9 +38,7 @@ def cases_of(module: dict[str, Any], seed: int, quick: bool) -> Iterator[tuple[s
     yield "field", module["field"](seed, 100), {"wavelet_length": 10}, None
 
 
-def methods(
-    name: str, case: Any, options: dict, truth: tuple | None, key: jax.Array, quick: bool
-) -> Iterator[tuple]:
+def methods(name: str, case: Any, options: dict, truth: tuple | None, key: jax.Array, quick: bool) -> Iterator[tuple]:
     """Each method's name, signal, detections and wavelet."""
     fit = jbg.deconvolve(key, case.traces, origin=0, **options)
     yield "jbg", fit.signal, fit.spike_probability > 0.5, fit.wavelet
@@ -58,16 +51,9 @@ def methods(
     yield "M1 given the truth", told.mean[:, -n:], told.spike_probability[:, -n:] > 0.5, case.wavelet
     if name in SPORCO:
         groups = [case.traces] if options.get("shared") else case.traces[:, None]
-        signals, wavelets = zip(
-            *sparse_peers.in_parallel(sparse_peers.sporco, groups, *SPORCO[name]), strict=True
-        )
+        signals, wavelets = zip(*sparse_peers.in_parallel(sparse_peers.sporco, groups, *SPORCO[name]), strict=True)
         signal = np.concatenate(signals)
-        yield (
-            "SPORCO, tuned",
-            signal,
-            np.abs(signal) > 0.1 * np.abs(signal).max(1, keepdims=True),
-            np.array(wavelets),
-        )
+        yield ("SPORCO, tuned", signal, np.abs(signal) > 0.1 * np.abs(signal).max(1, keepdims=True), np.array(wavelets))
     elif name.endswith(("20 dB", "10 dB")):
         signal = np.array(sparse_peers.in_parallel(sparse_peers.lasso_cv, case.traces, case.wavelet[0]))
         yield "LassoLarsCV", signal, signal != 0, case.wavelet

@@ -29,9 +29,7 @@ def main(experiment: Experiment, **paths: str) -> None:
     options = parser.parse_args()
     jbg.use_all_cores()
     began = time.perf_counter()
-    table, figure = experiment(
-        options.seed, options.quick, **{name: getattr(options, name) for name in paths}
-    )
+    table, figure = experiment(options.seed, options.quick, **{name: getattr(options, name) for name in paths})
     options.out.mkdir(parents=True, exist_ok=True)
     table.to_csv(options.out / f"{file.stem}.csv", index=False, float_format="%.5g")
     if figure is not None:

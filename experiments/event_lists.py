@@ -29,9 +29,7 @@ def experiment(seed: int, quick: bool, cases: Path, data: Path) -> tuple[pd.Data
         found = [table["sample"][table["trace"] == trace] for trace in range(len(truths))]
         if name == "calcium.csv":  # Its truth merges spikes within 6 frames of the one before.
             found = [samples[np.diff(samples, prepend=-7) > 6] for samples in found]
-        scores = [
-            module["event_f1"](a, np.array(b), tolerance, max_lag) for a, b in zip(found, truths, strict=True)
-        ]
+        scores = [module["event_f1"](a, np.array(b), tolerance, max_lag) for a, b in zip(found, truths, strict=True)]
         settings = " ".join(f"{option}={value}" for option, value in options.items())
         rows.append(
             {
@@ -47,14 +45,7 @@ def experiment(seed: int, quick: bool, cases: Path, data: Path) -> tuple[pd.Data
     for name, tolerance, options in [] if quick else RECORDINGS:
         recording = jbg.io.read(data / name)
         fit = jbg.deconvolve(key, recording.load(np.arange(len(recording.names))), **options)
-        add(
-            name,
-            options,
-            jbg.events(fit),
-            [truths[name][column] for column in recording.names],
-            tolerance,
-            30,
-        )
+        add(name, options, jbg.events(fit), [truths[name][column] for column in recording.names], tolerance, 30)
     if not quick:
         traces, times = module["off_grid"](seed, 50)
         add("off_grid", {"wavelet_length": 31}, jbg.events(jbg.deconvolve(key, traces, 31)), times, 3, 5)
@@ -74,9 +65,7 @@ def experiment(seed: int, quick: bool, cases: Path, data: Path) -> tuple[pd.Data
         :, scored
     ].ravel()
     sites = pd.DataFrame({"probability": probability, "frequency": case.spikes[:, scored].ravel()})
-    bins = (
-        sites.groupby(np.minimum(5 * probability, 4).astype(int)).mean().assign(input="calibration at 10 dB")
-    )
+    bins = sites.groupby(np.minimum(5 * probability, 4).astype(int)).mean().assign(input="calibration at 10 dB")
 
     figure, ax = panels(1, 1)
     ax.plot([0, 1], [0, 1], color="0.7")
@@ -86,6 +75,4 @@ def experiment(seed: int, quick: bool, cases: Path, data: Path) -> tuple[pd.Data
 
 
 if __name__ == "__main__":
-    main(
-        experiment, cases="the file that defines the cases and their scores", data="the folder of recordings"
-    )
+    main(experiment, cases="the file that defines the cases and their scores", data="the folder of recordings")

@@ -14,9 +14,7 @@ def experiment(seed: int, quick: bool) -> tuple[pd.DataFrame, Figure]:
     params, truth = table1_trace(data_key)
     results = {"truth": (truth.signal, params.wavelet)}
     for start in ("student_t", "random"):
-        found = hybrid.fit(
-            fit_key, truth.trace, 10, stochastic_em.sem(5 if quick else 300), "collapsed", start
-        )
+        found = hybrid.fit(fit_key, truth.trace, 10, stochastic_em.sem(5 if quick else 300), "collapsed", start)
         results[f"{start} start"] = found.signal, found.params.wavelet
 
     columns = {"sample": np.arange(-9, 200)}

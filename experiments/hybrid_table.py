@@ -34,17 +34,8 @@ def replicate(key: jax.Array, schedule: str, sampler: str, start: str) -> dict:
     params, truth = table1_trace(data_key)
     found = hybrid.fit(fit_key, truth.trace, 10, schedule, sampler, start)
     # The paper scores x at samples 0 to n − 1, not the sites before the trace.
-    args = (
-        truth.signal[9:],
-        truth.spikes[9:],
-        params.wavelet,
-        found.signal[9:],
-        found.spike_probability[9:] > 0.5,
-    )
-    scores = {
-        shift: metrics.scores(*args, found.params.wavelet, shift == "removed")
-        for shift in ("left", "removed")
-    }
+    args = (truth.signal[9:], truth.spikes[9:], params.wavelet, found.signal[9:], found.spike_probability[9:] > 0.5)
+    scores = {shift: metrics.scores(*args, found.params.wavelet, shift == "removed") for shift in ("left", "removed")}
     return {"scores": scores, "status": found.status}
 
 

@@ -1,4 +1,4 @@
-"""Champagnat and Idier, Figure 3: what each estimator of the rate converges to, at 10 dB. Nothing is drawn at random."""
+"""Champagnat and Idier, Figure 3: what each estimator of the rate converges to, at 10 dB."""
 
 import jax
 import numpy as np
@@ -16,8 +16,7 @@ def experiment(seed: int, quick: bool) -> tuple[pd.DataFrame, Figure]:
         biased = mixture.mgml_limit(at[1.0]).params
         curves = {"MGML": biased.rate, "corrected MGML": mixture.invert_limit(biased).params.rate}
         curves |= {
-            f"GL, noise_var {noise_var:g}": mixture.gl_limit(params).params.rate
-            for noise_var, params in at.items()
+            f"GL, noise_var {noise_var:g}": mixture.gl_limit(params).params.rate for noise_var, params in at.items()
         }
     table = pd.DataFrame({"rate": rate} | {name: np.asarray(values) for name, values in curves.items()})
 

@@ -15,9 +15,7 @@ def experiment(seed: int, quick: bool) -> tuple[pd.DataFrame, Figure]:
     with jax.enable_x64():
         two = np.asarray(mixture.limit_minima(params)) == 2
         found = np.asarray(mixture.mgml_limit(params).params.rate) / rates[:, None]
-    least, most = (
-        extreme(np.where(two, ratios, np.nan), axis=1) for extreme in (np.fmin.reduce, np.fmax.reduce)
-    )
+    least, most = (extreme(np.where(two, ratios, np.nan), axis=1) for extreme in (np.fmin.reduce, np.fmax.reduce))
     table = pd.DataFrame({"rate": rates, "two_minima_from_ratio": least, "two_minima_to_ratio": most})
 
     figure, ax = panels(1, 1)
@@ -25,9 +23,7 @@ def experiment(seed: int, quick: bool) -> tuple[pd.DataFrame, Figure]:
     ax.contourf(rates, ratios, two.T, [0.5, 1.5], colors="none", hatches=["//"])
     ax.contour(rates, ratios, two.T, [0.5], colors="C3", linewidths=1)
     figure.colorbar(image, label="MGML's limit of the rate / true rate")
-    ax.set(
-        yscale="log", xlabel="true rate", ylabel="spike_var / noise_var", title="Hatched: two local minima"
-    )
+    ax.set(yscale="log", xlabel="true rate", ylabel="spike_var / noise_var", title="Hatched: two local minima")
     return table, figure
 
 

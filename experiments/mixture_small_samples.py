@@ -8,12 +8,7 @@ from experiments.common import main, panels
 from jbg import mixture, study
 
 TRUTH = mixture.Params(0.1, 100.0, 1.0)
-LABELS = {
-    "mgml": "MGML",
-    "mgml_from_1": "MGML, at least one spike",
-    "ml": "ML",
-    "corrected": "corrected MGML",
-}
+LABELS = {"mgml": "MGML", "mgml_from_1": "MGML, at least one spike", "ml": "ML", "corrected": "corrected MGML"}
 
 
 def estimates(key: jax.Array, n: int) -> dict:
@@ -44,8 +39,7 @@ def experiment(seed: int, quick: bool) -> tuple[pd.DataFrame, Figure]:
                 ax.errorbar(part.n, part[measure], 2 * part[f"{measure}_error"], label=label, linewidth=1)
         column[0].axhline(getattr(TRUTH, parameter), color="0.5", linestyle=":", label="truth")
         column[0].set(
-            ylabel=f"mean of {parameter}",
-            title=f"Figure {1 + (parameter != 'rate')} (bars: 2 standard errors)",
+            ylabel=f"mean of {parameter}", title=f"Figure {1 + (parameter != 'rate')} (bars: 2 standard errors)"
         )
         column[1].set(ylabel=f"MSE of {parameter}", yscale="log", xlabel="N")
     axes[0, 0].legend()

@@ -45,14 +45,9 @@ def experiment(seed: int, quick: bool) -> tuple[pd.DataFrame, Figure]:
     table = pd.DataFrame(rows)
 
     figure, ax = panels(1, 1)
-    spread = [
-        table.effective_a_second - table.lower_quartile,
-        table.upper_quartile - table.effective_a_second,
-    ]
+    spread = [table.effective_a_second - table.lower_quartile, table.upper_quartile - table.effective_a_second]
     ax.errorbar(table.effective_a_second, table.wavelet + ", " + table.sampler, xerr=spread, fmt="o")
-    ax.set(
-        xscale="log", xlabel="effective samples a second\n(median and quartiles over traces)", ymargin=0.15
-    )
+    ax.set(xscale="log", xlabel="effective samples a second\n(median and quartiles over traces)", ymargin=0.15)
     return table, figure
 
 

@@ -13,7 +13,6 @@ from jbg.estimation import bayesian, cleaning
 from jbg.estimation.bayesian import Draw, Priors
 from jbg.inference.problem import Observed
 from jbg.inference.window import Rules
-from jbg.status import failed
 
 
 def posterior(
@@ -46,14 +45,7 @@ def posterior(
 
 @partial(jax.jit, static_argnums=(6, 7))
 def _sample(
-    keys: Array,
-    traces: Array,
-    starts: Array,
-    offset: Any,
-    origin: int,
-    priors: Priors,
-    draws: int,
-    warm_up: int,
+    keys: Array, traces: Array, starts: Array, offset: Any, origin: int, priors: Priors, draws: int, warm_up: int
 ) -> dict[str, Array]:
     priors = jax.tree.map(lambda value: jnp.asarray(value, traces.dtype), priors)
     return batching.broadcast_call(
@@ -87,9 +79,7 @@ def _chain(
 
     def turn(draw: Draw, index: Array) -> tuple[Draw, dict[str, Array]]:
         # The first half of the warm-up holds the wavelet, and lets the noise fall slowly, while spikes enter.
-        held = draw._replace(
-            wavelet=start, noise_var=jnp.maximum(draw.noise_var, 0.85 ** index.astype(trace.dtype))
-        )
+        held = draw._replace(wavelet=start, noise_var=jnp.maximum(draw.noise_var, 0.85 ** index.astype(trace.dtype)))
         held = held._replace(signal=draw.signal * jnp.sum(draw.wavelet * start))
         draw = advance(arrays.select(index < warm_up // 2, held, draw), index, cleaned.observed)
         return draw, aligned(draw)
@@ -111,7 +101,5 @@ def _chain(
 
     zero = jnp.zeros((), trace.dtype)
     first = Draw(jnp.zeros(len(trace) + taps - 1, trace.dtype), start, zero, zero + 0.02, zero + 20, zero + 1)
-    kept = jax.tree.map(
-        lambda values: values[warm_up:], lax.scan(turn, first, jnp.arange(warm_up + draws))[1]
-    )
-    return arrays.nan_where(failed(cleaned.status), kept)
+    kept = jax.tree.map(lambda values: values[warm_up:], lax.scan(turn, first, jnp.arange(warm_up + draws))[1])
+    return arrays.with_status(cleaned.status, kept)[0]

@@ -111,9 +111,7 @@ def checked_length(wavelet_length: Any, traces: Any) -> int:
 
 def checked_rules(positive: bool, min_distance: int | None) -> Rules:
     checks.choice("positive", positive, (False, True))
-    return Rules(
-        bool(positive), None if min_distance is None else checks.whole("min_distance", min_distance, 0)
-    )
+    return Rules(bool(positive), None if min_distance is None else checks.whole("min_distance", min_distance, 0))
 
 
 def within_precision(traces: Any) -> tuple[Any, Any]:
@@ -136,9 +134,7 @@ def learn_wavelet(keys: Array, traces: Any, taps: int, rules: Rules, effort: flo
     else:
         traces = traces[..., None, :]
     kernel = dispatch.heavy(_learn, (rules, taps), 128 * traces.shape[-2] * (traces.shape[-1] + taps))
-    return batching.broadcast_call(
-        kernel, keys, traces=(traces, 2), effort=(np.asarray(effort, traces.dtype), 0)
-    )
+    return batching.broadcast_call(kernel, keys, traces=(traces, 2), effort=(np.asarray(effort, traces.dtype), 0))
 
 
 def apply_wavelet(
@@ -162,12 +158,8 @@ def _again_in_float64(fit: Fit, solve: Callable[..., Fit], keys: Array, inputs: 
     needed = needed.any(-1) if gather else needed
     if not needed.any():
         return fit
-    inputs = jax.tree.map(
-        lambda a: np.broadcast_to(a, keys.shape + a.shape[-1:])[needed].astype(float), inputs
-    )
-    keys = jax.random.wrap_key_data(
-        np.asarray(jax.random.key_data(keys))[needed], impl=jax.random.key_impl(keys)
-    )
+    inputs = jax.tree.map(lambda a: np.broadcast_to(a, keys.shape + a.shape[-1:])[needed].astype(float), inputs)
+    keys = jax.random.wrap_key_data(np.asarray(jax.random.key_data(keys))[needed], impl=jax.random.key_impl(keys))
     with jax.enable_x64():
         wide = jax.device_get(solve(keys, *inputs))
     fit = jax.tree.map(np.array, fit)
@@ -182,9 +174,7 @@ def _learn(rules: Rules, taps: int, key: Array, traces: Array, effort: Array) ->
     counts = (cleaned.status == 0) | jnp.all(cleaned.status != 0)
     data = excerpt.excerpt(jax.tree.map(lambda values: values * counts[:, None], cleaned.observed), taps)
     wavelet, status = search.find_wavelet(rules, taps, jax.random.fold_in(key, _SEARCH_STREAM), data, effort)
-    return Learned(
-        wavelet if rules.positive else wavelet * jnp.sign(wavelet[jnp.argmax(jnp.abs(wavelet))]), status
-    )
+    return Learned(wavelet if rules.positive else wavelet * jnp.sign(wavelet[jnp.argmax(jnp.abs(wavelet))]), status)
 
 
 def _apply(
@@ -210,27 +200,18 @@ def _apply(
     def by_sample(sites: Array) -> Array:
         return jnp.where(cleaned.muted, 0, lax.dynamic_slice_in_dim(sites, taps - 1 - origin, len(trace)))
 
-    signal, arrivals, size = (
-        by_sample(mean.signal),
-        jax.tree.map(by_sample, mean.arrivals),
-        cleaned.scale / norm,
-    )
+    signal, arrivals, size = (by_sample(mean.signal), jax.tree.map(by_sample, mean.arrivals), cleaned.scale / norm)
     baseline = offset + jnp.where(cleaned.muted, trace, cleaned.offset + cleaned.scale * mean.baseline)
     fit = Fit(
         signal=size * signal,
         signal_std=size * jnp.sqrt(jnp.maximum(by_sample(mean.signal_square) - signal * signal, 0)),
         spike_probability=by_sample(mean.spikes),
-        fitted=baseline
-        + jnp.where(cleaned.muted, 0, cleaned.scale * arrays.convolve(mean.signal, unit_wavelet)),
+        fitted=baseline + jnp.where(cleaned.muted, 0, cleaned.scale * arrays.convolve(mean.signal, unit_wavelet)),
         baseline=baseline,
         wavelet=wavelet,
         origin=origin,
         params=Params(
-            wavelet,
-            mean.rate,
-            size**2 * mean.spike_var,
-            jnp.zeros_like(size),
-            cleaned.scale**2 * mean.noise_var,
+            wavelet, mean.rate, size**2 * mean.spike_var, jnp.zeros_like(size), cleaned.scale**2 * mean.noise_var
         ),
         noise_ar=0 - mean.whitener[1:],
         arrivals=arrivals._replace(

@@ -22,9 +22,7 @@ def events(fit: "Fit", min_probability: float = 0.5) -> dict[str, np.ndarray]:
     length = fit.signal.shape[-1]
     fields = [np.asarray(field).reshape(-1, length) for field in fit.arrivals]
     trace, sample = np.nonzero(fields[0] > 0)
-    mass, amplitude, amplitude_square, offset, offset_square = (
-        field[trace, sample].astype(float) for field in fields
-    )
+    mass, amplitude, amplitude_square, offset, offset_square = (field[trace, sample].astype(float) for field in fields)
     leader, share = _leaders(trace * (length + 4 * _REACH) + sample, mass)
     lag = sample - sample[leader]
 
@@ -60,25 +58,16 @@ def _leaders(place: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarra
     """
     leader, share = np.full(len(place), -1), np.ones(len(place))
     while len(free := np.flatnonzero(leader < 0)):
-        at, weight = (
-            np.pad(place[free], 2 * _REACH, constant_values=-8 * _REACH),
-            np.pad(mass[free], 2 * _REACH),
-        )
+        at, weight = (np.pad(place[free], 2 * _REACH, constant_values=-8 * _REACH), np.pad(mass[free], 2 * _REACH))
         index = np.arange(len(free)) + 2 * _REACH
         for step in range(1, 2 * _REACH + 1):
-            before = (np.abs(at[index - step] - at[index]) <= 2 * _REACH) & (
-                weight[index - step] >= weight[index]
-            )
-            after = (np.abs(at[index + step] - at[index]) <= 2 * _REACH) & (
-                weight[index + step] > weight[index]
-            )
+            before = (np.abs(at[index - step] - at[index]) <= 2 * _REACH) & (weight[index - step] >= weight[index])
+            after = (np.abs(at[index + step] - at[index]) <= 2 * _REACH) & (weight[index + step] > weight[index])
             index = index[~(before | after)]
         leads, total = free[index - 2 * _REACH], weight[index]
         leader[leads] = leads
         for step in sorted(range(-_REACH, _REACH + 1), key=abs)[1:]:
-            joins = (np.abs(at[index + step] - at[index]) <= _REACH) & (
-                total + weight[index + step] <= _MOST_MASS
-            )
+            joins = (np.abs(at[index + step] - at[index]) <= _REACH) & (total + weight[index + step] <= _MOST_MASS)
             taken = free[index[joins] + step - 2 * _REACH]
             leader[taken], share[taken] = leads[joins], np.clip((1 - total[joins]) / mass[taken], 0, 1)
             total = total + joins * weight[index + step]

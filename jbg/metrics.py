@@ -64,11 +64,7 @@ def _score(
         reach = len(g) - 1
         padded = arrays.pad(x_hat, reach, reach)
         lag = reach - jnp.argmax(jnp.abs(arrays.matmul(arrays.sliding(padded, len(x)), x)))
-        x_hat, detected, g_hat = (
-            arrays.shift(x_hat, lag),
-            arrays.shift(detected, lag),
-            arrays.shift(g_hat, -lag),
-        )
+        x_hat, detected, g_hat = (arrays.shift(x_hat, lag), arrays.shift(detected, lag), arrays.shift(g_hat, -lag))
     k = arrays.divide(jnp.sum(x * x_hat), jnp.sum(x_hat * x_hat))
     true, found = spikes != 0, detected != 0
     errors = jnp.mean((x - k * x_hat) ** 2), jnp.mean((g - arrays.divide(g_hat, k)) ** 2)

@@ -73,9 +73,7 @@ def overview(
     count = int(np.prod(fit.status.shape))
     layout = [["trace", "trace", "wavelet"], ["residual", "residual", "wavelet"]]
     layout += [["data", "signal", "left"]] * (count > 3)
-    figure = extras.require("matplotlib.figure", "plotting").Figure(
-        (12, 9 if count > 3 else 5), layout="constrained"
-    )
+    figure = extras.require("matplotlib.figure", "plotting").Figure((12, 9 if count > 3 else 5), layout="constrained")
     axes = figure.subplot_mosaic(layout, height_ratios=[2, 1, 4][: len(layout)])
     trace(traces, fit, index, axes["trace"], times).set_title(
         f"trace {index if numbers is None else numbers[index]}", loc="left"
@@ -88,9 +86,7 @@ def overview(
             "signal": fit.signal,
             "left": traces - np.asarray(fit.fitted),
         }
-        for (name, values), title in zip(
-            images.items(), ("data less baseline", "signal", "residual"), strict=True
-        ):
+        for (name, values), title in zip(images.items(), ("data less baseline", "signal", "residual"), strict=True):
             section(values, axes[name], times, numbers).set_title(title)
         axes["left"].images[0].set_clim(axes["data"].images[0].get_clim())
         axes["data"].set_ylabel(f"time ({unit})", parse_math=False)

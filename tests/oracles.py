@@ -30,9 +30,7 @@ def enumerate_supports(trace, params, weights=None, allowed=lambda spikes: True)
     logs, means, squares = [], [], []
     for spikes in supports:
         variances = np.where(spikes, params.spike_var, params.background_var)
-        log_likelihood, mean, covariance = gaussian(
-            trace, params.wavelet, variances, params.noise_var, weights
-        )
+        log_likelihood, mean, covariance = gaussian(trace, params.wavelet, variances, params.noise_var, weights)
         logs.append(log_likelihood + np.log(np.where(spikes, params.rate, 1 - params.rate)).sum())
         means.append(mean)
         squares.append(np.diag(covariance) + mean**2)

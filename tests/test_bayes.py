@@ -20,16 +20,9 @@ def test_the_sampler_passes_geweke_s_test():
         4 / rng.gamma(3, size=chains),
         0.5 / rng.gamma(3, size=chains),
     )
-    signal = (
-        rng.normal(size=(chains, 8)) * np.sqrt(spike_var)[:, None] * (rng.random((chains, 8)) < rate[:, None])
-    )
+    signal = rng.normal(size=(chains, 8)) * np.sqrt(spike_var)[:, None] * (rng.random((chains, 8)) < rate[:, None])
     start = bayesian.Draw(
-        signal,
-        rng.normal(0, taps**-0.5, (chains, taps)),
-        rng.normal(0, 0.5**0.5, chains),
-        rate,
-        spike_var,
-        noise_var,
+        signal, rng.normal(0, taps**-0.5, (chains, taps)), rng.normal(0, 0.5**0.5, chains), rate, spike_var, noise_var
     )
 
     def alternate(draw, key):
@@ -39,9 +32,7 @@ def test_the_sampler_passes_geweke_s_test():
         return bayesian.step(step_key, draw, Observed(trace, jnp.ones(n)), priors), None
 
     keys = jax.random.split(jax.random.key(0), (chains, 40))
-    end = jax.device_get(
-        lax.map(lambda pair: lax.scan(alternate, *pair)[0], (jax.tree.map(jnp.array, start), keys))
-    )
+    end = jax.device_get(lax.map(lambda pair: lax.scan(alternate, *pair)[0], (jax.tree.map(jnp.array, start), keys)))
     for values, law in [
         (end.rate, stats.beta(2, 8)),
         (end.spike_var, stats.invgamma(3, scale=4)),
@@ -61,11 +52,7 @@ def test_chains_are_aligned_cover_the_truth_and_go_into_arviz():
     draws = jbg.posterior(jax.random.key(0), 1e3 + 5 * trace, 6, origin=0)
     assert draws["signal"].shape == (4, 500, 300)
     assert (
-        float(
-            arviz.rhat(arviz.from_dict(posterior=draws), var_names=["wavelet", "noise_var", "rate"])
-            .to_array()
-            .max()
-        )
+        float(arviz.rhat(arviz.from_dict(posterior=draws), var_names=["wavelet", "noise_var", "rate"]).to_array().max())
         < 1.05
     )
     norm = np.linalg.norm(wavelet)

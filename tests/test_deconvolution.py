@@ -51,9 +51,7 @@ def test_blind_finds_the_spikes_and_the_wavelet_under_a_loose_bound():
     np.testing.assert_allclose(np.roll(fit.signal, -2, 1), signal, atol=0.12)
     np.testing.assert_allclose(np.std(traces - fit.fitted, 1), 0.03, rtol=0.2)
     assert np.abs(fit.noise_ar).max() < 0.1
-    np.testing.assert_allclose(
-        np.roll(blind(traces, origin=0).signal[0], fit.origin[0])[20:], fit.signal[0, 20:]
-    )
+    np.testing.assert_allclose(np.roll(blind(traces, origin=0).signal[0], fit.origin[0])[20:], fit.signal[0, 20:])
 
 
 def test_a_given_wavelet_keeps_its_scale_and_errors_are_honest():
@@ -83,14 +81,7 @@ def test_bad_traces_get_a_status_and_leave_the_rest_alone():
     clean = blind(traces)
     traces[0], traces[1, 9], traces[2], traces[3] = 0, np.inf, np.nan, 5
     fit = blind(traces)
-    assert list(fit.status) == [
-        Status.CONSTANT,
-        Status.NOT_FINITE,
-        Status.TOO_FEW_SAMPLES,
-        Status.CONSTANT,
-        0,
-        0,
-    ]
+    assert list(fit.status) == [Status.CONSTANT, Status.NOT_FINITE, Status.TOO_FEW_SAMPLES, Status.CONSTANT, 0, 0]
     np.testing.assert_array_equal(fit.signal[4:], clean.signal[4:])
     assert set(jbg.events(fit)["trace"]) == {4, 5}
     assert jbg.deconvolve(KEY, traces[4], wavelet=0 * WAVELET).status == Status.BAD_PARAMETERS
@@ -107,9 +98,7 @@ def test_units_offsets_and_integers_give_the_same_events():
     ):
         fit = blind(changed)
         assert_finds(fit, signal)
-        np.testing.assert_allclose(
-            fit.baseline.mean(), np.median(changed), rtol=1e-6, atol=0.02 * np.ptp(changed)
-        )
+        np.testing.assert_allclose(fit.baseline.mean(), np.median(changed), rtol=1e-6, atol=0.02 * np.ptp(changed))
 
 
 def test_gaps_mutes_and_clipping_do_not_bend_the_estimates():
@@ -136,11 +125,7 @@ def test_drift_and_coloured_noise_are_found_and_shown():
 
 def test_noise_alone_has_no_events():
     white = np.random.default_rng(7).normal(size=(20, N))
-    for fit in (
-        blind(white),
-        blind(lfilter([1], [1, -0.9], white)),
-        jbg.deconvolve(KEY, white, wavelet=WAVELET),
-    ):
+    for fit in (blind(white), blind(lfilter([1], [1, -0.9], white)), jbg.deconvolve(KEY, white, wavelet=WAVELET)):
         assert len(jbg.events(fit)["trace"]) <= 1
         assert np.sum(fit.status == Status.NO_SPIKES) >= 19
 

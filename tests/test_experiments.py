@@ -8,12 +8,10 @@ import pytest
 from tests.conftest import SHARED
 
 CHECKS = {
-    "mixture_small_samples": lambda table: table.query("estimator == 'mgml' and parameter == 'rate'")[
-        "mean"
-    ].between(0.1, 0.3),
-    "mixture_limits": lambda table: (
-        np.isclose(table["corrected MGML"], table.rate) & (table.rate > table.MGML)
+    "mixture_small_samples": lambda table: table.query("estimator == 'mgml' and parameter == 'rate'")["mean"].between(
+        0.1, 0.3
     ),
+    "mixture_limits": lambda table: np.isclose(table["corrected MGML"], table.rate) & (table.rate > table.MGML),
     "mixture_convergence": lambda table: table.bias.abs() < 4.5 * table.mean_error,
     "mixture_minima": lambda table: table.two_minima_from_ratio.notna() == (table.rate > 0.385),
     "hybrid_table": lambda table: table.mse_x.between(0, 0.1),

@@ -27,9 +27,7 @@ def test_model_2_is_student_t():
 def test_replicate_i_draws_from_the_key_folded_with_i():
     key, params = jax.random.key(3), jbg.Params(WAVELET, 0.3, 1.0, 0.0, 0.1)
     batch = jbg.simulate(key, params._replace(rate=np.full((2, 3), 0.3)), 10)
-    np.testing.assert_allclose(
-        batch.trace[1, 1], jbg.simulate(jax.random.fold_in(key, 4), params, 10).trace, atol=1e-6
-    )
+    np.testing.assert_allclose(batch.trace[1, 1], jbg.simulate(jax.random.fold_in(key, 4), params, 10).trace, atol=1e-6)
     assert (np.asarray(batch.signal)[~np.asarray(batch.spikes)] == 0).all()
 
 

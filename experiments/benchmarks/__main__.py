@@ -1,8 +1,8 @@
 """Time jbg beside its peers. Each size and precision runs in a fresh process, so that its peak memory is its own.
 
 `ratio` is a method's time over that of jbg's batched call in the same process, and `cpu_ratio` the same
-in CPU time, which is fair to a peer that uses one core. `error` is the relative distance from jbg's answer, or, for samplers and
-deconvolution, the share of the truth that the answer misses.
+in CPU time, which is fair to a peer that uses one core. `error` is the relative distance from jbg's answer,
+or, for samplers and deconvolution, the share of the truth that the answer misses.
 """
 
 import argparse
@@ -34,9 +34,7 @@ def main() -> None:
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:
                     new = process.submit(one_run, name, size, dtype, size == sizes[0]).result()
                 print(
-                    pd.DataFrame(new).to_string(
-                        index=False, header=not rows, na_rep="", float_format="{:.3g}".format
-                    ),
+                    pd.DataFrame(new).to_string(index=False, header=not rows, na_rep="", float_format="{:.3g}".format),
                     flush=True,
                 )
                 rows += new

@@ -58,10 +58,7 @@ def _traces(count: int, n: int, wavelets: Any, prior: tuple = PRIOR) -> tuple[An
 
 
 def mgml(count: int, n: int) -> Job:
-    peers = {
-        "NumPy": Peer(loops.numpy_mgml),
-        "NumPy in threads": Peer(partial(loops.threaded, loops.numpy_mgml)),
-    }
+    peers = {"NumPy": Peer(loops.numpy_mgml), "NumPy in threads": Peer(partial(loops.threaded, loops.numpy_mgml))}
     return Job(_samples(count, n), lambda _, z: mixture.mgml(z), lambda found: found.params.noise_var, peers)
 
 
@@ -94,9 +91,7 @@ def _kalman(smooth: bool, count: int, n: int, taps: int) -> Job:
     peers["statsmodels"] = Peer(_each(partial(state_space_peers.statsmodels, smooth)), 20)
     data = truth.trace, wavelets, truth.variances, np.full(count, PRIOR[-1])
     if smooth:
-        return Job(
-            data, lambda _, *data: kalman.smooth(*data), lambda found: found.mean[:, taps - 1 :], peers
-        )
+        return Job(data, lambda _, *data: kalman.smooth(*data), lambda found: found.mean[:, taps - 1 :], peers)
     return Job(data, lambda _, *data: kalman.log_likelihood(*data), peers=peers)
 
 
@@ -107,15 +102,9 @@ def _gibbs(sampler: str, count: int, n: int, taps: int) -> Job:
     def ours(keys: jax.Array, traces: Any, wavelets: Any) -> gibbs.Sampled:
         return gibbs.sample(keys, traces, jbg.Params(wavelets, *PRIOR), sweeps, sampler)
 
-    numba = partial(
-        loops.threaded, lambda *data: loop(np.random.default_rng(0), *data, sweeps, (0,) * taps, *PRIOR)
-    )
+    numba = partial(loops.threaded, lambda *data: loop(np.random.default_rng(0), *data, sweeps, (0,) * taps, *PRIOR))
     return Job(
-        (truth.trace, wavelets),
-        ours,
-        lambda found: found.spike_probability,
-        {"Numba": Peer(numba)},
-        truth.spikes,
+        (truth.trace, wavelets), ours, lambda found: found.spike_probability, {"Numba": Peer(numba)}, truth.spikes
     )
 
 
@@ -125,27 +114,15 @@ def blind(count: int, n: int, taps: int) -> Job:
     ours = partial(jbg.deconvolve, wavelet_length=taps, origin=0)
     peers = {"SPORCO": sporco} if n < 1000 else None
     return Job(
-        (truth.trace,),
-        ours,
-        lambda fit: fit.signal,
-        peers,
-        truth.signal[:, -n:],
-        ("--wavelet-length", str(taps)),
-        True,
+        (truth.trace,), ours, lambda fit: fit.signal, peers, truth.signal[:, -n:], ("--wavelet-length", str(taps)), True
     )
 
 
 def known(count: int, n: int) -> Job:
     wavelet = jbg.ricker(0.1) / np.linalg.norm(jbg.ricker(0.1))
     truth, _ = _traces(count, n, wavelet, (0.05, 1.0, 0.0, 5e-4))
-    solvers = {
-        "LassoLarsCV": sparse_peers.lasso_cv,
-        "pysusie": sparse_peers.susie,
-        "PyLops FISTA": sparse_peers.fista,
-    }
-    peers = {
-        name: Peer(_each(partial(solver, wavelet=wavelet)), 8) for name, solver in solvers.items() if n < 1000
-    }
+    solvers = {"LassoLarsCV": sparse_peers.lasso_cv, "pysusie": sparse_peers.susie, "PyLops FISTA": sparse_peers.fista}
+    peers = {name: Peer(_each(partial(solver, wavelet=wavelet)), 8) for name, solver in solvers.items() if n < 1000}
     command = ("--ricker", "25", "--sample-rate", "250")
     return Job(
         (truth.trace,),
@@ -172,21 +149,10 @@ def _without_peer(call: Callable[..., Any]) -> Callable[..., Job]:
 JOBS: dict[str, tuple[Callable[..., Job], list[tuple[int, ...]]]] = {
     "mgml": (
         mgml,
-        [
-            (100_000, 70),
-            (1_000_000, 5),
-            (100_000, 20),
-            (7000, 700),
-            (800, 6000),
-            (50, 100_000),
-            (6, 1_000_000),
-        ],
+        [(100_000, 70), (1_000_000, 5), (100_000, 20), (7000, 700), (800, 6000), (50, 100_000), (6, 1_000_000)],
     ),
     "ml": (ml, [(100_000, 70), (100_000, 20), (200, 5000)]),
-    "likelihood": (
-        partial(_kalman, False),
-        [(2000, 200, 10), (500, 300, 40), (1, 100_000, 10), (777, 130, 17)],
-    ),
+    "likelihood": (partial(_kalman, False), [(2000, 200, 10), (500, 300, 40), (1, 100_000, 10), (777, 130, 17)]),
     "smoother": (partial(_kalman, True), [(2000, 200, 10), (500, 300, 40), (1, 100_000, 10)]),
     "m2": (partial(_gibbs, "joint"), [(2000, 200, 10), (130, 1100, 23)]),
     "m1": (partial(_gibbs, "collapsed"), [(2000, 200, 10), (130, 500, 23)]),
@@ -194,21 +160,12 @@ JOBS: dict[str, tuple[Callable[..., Job], list[tuple[int, ...]]]] = {
     "known": (known, [(100, 300), (2, 30_000)]),
     "corrected_mgml": (_without_peer(lambda _, z: mixture.corrected_mgml(z)), [(100_000, 70), (50, 100_000)]),
     "gl": (_without_peer(lambda _, z: mixture.gl(z)), [(100_000, 70), (50, 100_000)]),
-    "student_t": (
-        _without_peer(lambda _, y, g: student_t.fit(y, g.shape[-1])),
-        [(512, 200, 10), (2, 5000, 30)],
-    ),
-    "hybrid": (
-        _without_peer(lambda keys, y, g: hybrid.fit(keys, y, g.shape[-1])),
-        [(256, 200, 10), (2, 5000, 30)],
-    ),
+    "student_t": (_without_peer(lambda _, y, g: student_t.fit(y, g.shape[-1])), [(512, 200, 10), (2, 5000, 30)]),
+    "hybrid": (_without_peer(lambda keys, y, g: hybrid.fit(keys, y, g.shape[-1])), [(256, 200, 10), (2, 5000, 30)]),
     "direct": (_without_peer(lambda _, y, g: direct.fit(y, g, 0.03, 1.0)), [(16, 200, 10), (1, 3000, 20)]),
     "local_search": (
         _without_peer(lambda _, y, g: gml.local_search(y, jbg.Params(g, *PRIOR))),
         [(256, 200, 10), (2, 5000, 30)],
     ),
-    "posterior": (
-        _without_peer(lambda keys, y, g: jbg.posterior(keys, y, g.shape[-1])),
-        [(4, 200, 10), (1, 3000, 20)],
-    ),
+    "posterior": (_without_peer(lambda keys, y, g: jbg.posterior(keys, y, g.shape[-1])), [(4, 200, 10), (1, 3000, 20)]),
 }

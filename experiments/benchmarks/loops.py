@@ -33,11 +33,7 @@ def numpy_mgml(z: np.ndarray) -> np.ndarray:
         best = np.argmin(profile, 1)
         k = np.where(profile[rows, best] < n * np.log(below[:, -1]), best + 1, 0)
         noise_var = below[rows, n - 1 - k] / (n - k)
-        found[:, first : first + block] = (
-            k / n,
-            np.where(k, above[rows, best] / (best + 1) - noise_var, 0),
-            noise_var,
-        )
+        found[:, first : first + block] = (k / n, np.where(k, above[rows, best] / (best + 1) - noise_var, 0), noise_var)
         spikes[first : first + block] = squares > ascending[rows, n - 1 - k][:, None]
     return found[2]
 
@@ -77,9 +73,7 @@ def numba_ml(z: np.ndarray, tolerance: float) -> np.ndarray:
                 (energy / wide - count) / (2 * wide),
                 ((n - energy) / narrow - n + count) / (2 * narrow),
             )
-            if (count / rate - (n - count) / (1 - rate)) ** 2 + on_wide**2 + (
-                on_wide + on_narrow
-            ) ** 2 < tolerance**2:
+            if (count / rate - (n - count) / (1 - rate)) ** 2 + on_wide**2 + (on_wide + on_narrow) ** 2 < tolerance**2:
                 break
             rate, wide, narrow = count / n, energy / count, (n - energy) / (n - count)
         found[row] = _mixture_likelihood(squares, rate, wide, narrow) - n / 2 * math.log(2 * math.pi * power)
@@ -88,12 +82,7 @@ def numba_ml(z: np.ndarray, tolerance: float) -> np.ndarray:
 
 @compiled
 def numba_joint(
-    rng: np.random.Generator,
-    traces: np.ndarray,
-    wavelets: np.ndarray,
-    sweeps: int,
-    shape: tuple,
-    *prior: float,
+    rng: np.random.Generator, traces: np.ndarray, wavelets: np.ndarray, sweeps: int, shape: tuple, *prior: float
 ) -> np.ndarray:
     """M2, with the same three averages as jbg's. Returns the spike probabilities.
 
@@ -103,9 +92,7 @@ def numba_joint(
     (rate, spike_var, background_var, noise_var), n, taps = prior, traces.shape[1], len(shape)
     sites, real = n + taps - 1, traces.dtype.type
     totals = np.zeros((len(traces), sites, 3), traces.dtype)
-    order = np.argsort(
-        np.arange(sites) % taps, kind="mergesort"
-    )  # as jbg's: no site waits for the one before
+    order = np.argsort(np.arange(sites) % taps, kind="mergesort")  # as jbg's: no site waits for the one before
     for row in range(len(traces)):
         g, residual, signal = (
             wavelets[row].copy(),
@@ -145,12 +132,7 @@ def numba_joint(
 
 @compiled
 def numba_collapsed(
-    rng: np.random.Generator,
-    traces: np.ndarray,
-    wavelets: np.ndarray,
-    sweeps: int,
-    shape: tuple,
-    *prior: float,
+    rng: np.random.Generator, traces: np.ndarray, wavelets: np.ndarray, sweeps: int, shape: tuple, *prior: float
 ) -> np.ndarray:
     """M1 on a banded matrix, which it builds once, with the rank-one update only on a flip."""
     (rate, spike_var, background_var, noise_var), n, taps = prior, traces.shape[1], len(shape)
@@ -166,10 +148,7 @@ def numba_collapsed(
                     gram[k + i, j] += g[i] * g[i + j] / noise_var
         spikes, h = np.zeros(sites, np.bool_), np.zeros(taps, traces.dtype)
         # Row k holds site k's covariance with the sites from L − 1 before it to L − 1 after.
-        covariance, mean = (
-            np.zeros((sites + taps, 2 * taps), traces.dtype),
-            np.zeros(sites + taps, traces.dtype),
-        )
+        covariance, mean = (np.zeros((sites + taps, 2 * taps), traces.dtype), np.zeros(sites + taps, traces.dtype))
         for sweep in range(sweeps):
             band, z, uniform = gram.copy(), right.copy(), rng.random(sites)
             for k in range(sites):

@@ -33,12 +33,7 @@ def susie(trace: np.ndarray, wavelet: np.ndarray) -> np.ndarray:
 
     with warnings.catch_warnings(action="ignore"):
         fit = pysusie.susie(
-            design(wavelet, len(trace)),
-            trace,
-            L=len(trace) // 12,
-            standardize=False,
-            intercept=False,
-            coverage=None,
+            design(wavelet, len(trace)), trace, L=len(trace) // 12, standardize=False, intercept=False, coverage=None
         )
     return pysusie.susie_get_posterior_mean(fit)[-len(trace) :]
 
@@ -48,9 +43,7 @@ def fista(trace: np.ndarray, wavelet: np.ndarray) -> np.ndarray:
 
     step = 1 / np.max(np.abs(np.fft.rfft(wavelet, 1024))) ** 2
     operator = pylops.MatrixMult(design(wavelet, len(trace)))
-    return pylops.optimization.sparsity.fista(operator, trace, niter=300, eps=0.05, alpha=step)[0][
-        -len(trace) :
-    ]
+    return pylops.optimization.sparsity.fista(operator, trace, niter=300, eps=0.05, alpha=step)[0][-len(trace) :]
 
 
 def sporco(traces: np.ndarray, taps: int, penalty: float) -> tuple[np.ndarray, np.ndarray]:
@@ -68,7 +61,5 @@ def sporco(traces: np.ndarray, taps: int, penalty: float) -> tuple[np.ndarray, n
         options = Learner.Options({"MaxMainIter": 120}, dmethod="cns")
         learner = Learner(windows[place][:, None], data, penalty, mask, options, dmethod="cns", dimN=1)
         wavelet = learner.solve().ravel()
-        runs.append(
-            (learner.getitstat().ObjFun[-1], learner.getcoef().reshape(len(data), -1).T[:, :-taps], wavelet)
-        )
+        runs.append((learner.getitstat().ObjFun[-1], learner.getcoef().reshape(len(data), -1).T[:, :-taps], wavelet))
     return min(runs, key=lambda run: run[0])[1:]

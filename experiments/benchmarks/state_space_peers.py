@@ -56,8 +56,4 @@ def statsmodels(smooth: bool, *args: Array) -> np.ndarray:
     model["transition"], model["selection"] = np.eye(taps, k=-1), np.eye(taps, 1)
     model["state_cov"] = np.append(variances[taps:], 0)[None, None]
     model.initialize_known(np.zeros(taps), np.diag(variances[:taps][::-1]))
-    return (
-        model.smooth(SMOOTHER_STATE | SMOOTHER_STATE_COV).smoothed_state[0]
-        if smooth
-        else np.array(model.loglike())
-    )
+    return model.smooth(SMOOTHER_STATE | SMOOTHER_STATE_COV).smoothed_state[0] if smooth else np.array(model.loglike())

@@ -54,12 +54,7 @@ def measure(job: Job, dtype: str, interfaces: bool) -> Iterator[dict[str, Any]]:
             "ratio": timing.seconds / share / ours.seconds,
             "cpu_ratio": timing.cpu_seconds / share / ours.cpu_seconds,
         }
-        return {
-            "method": name,
-            "seconds": timing.seconds / share,
-            **ratios,
-            "compile_seconds": timing.compile_seconds,
-        }
+        return {"method": name, "seconds": timing.seconds / share, **ratios, "compile_seconds": timing.compile_seconds}
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     yield row("jbg", ours) | {"peak_mb": peak, "error": _error(job, answer, answer) if job.peers else np.nan}
@@ -72,9 +67,7 @@ def measure(job: Job, dtype: str, interfaces: bool) -> Iterator[dict[str, Any]]:
         part = [array[: peer.most] for array in data]
         with threadpool_limits(1 if job.serial else None):
             timing = timed(partial(peer.call, *part))
-        yield row(name, timing, len(part[0]) / count) | {
-            "error": _error(job, np.asarray(timing.result), answer)
-        }
+        yield row(name, timing, len(part[0]) / count) | {"error": _error(job, np.asarray(timing.result), answer)}
 
 
 def _error(job: Job, found: np.ndarray, ours: Any) -> float:
@@ -85,9 +78,7 @@ def _error(job: Job, found: np.ndarray, ours: Any) -> float:
         return float(np.median(np.linalg.norm(found - ours, axis=1) / np.linalg.norm(ours, axis=1)))
     pairs = zip(found, job.truth.astype(float), strict=False)
     return float(
-        np.nanmedian(
-            [1 - np.max(np.correlate(a, b, "same") ** 2) / (a @ a * (b @ b) or np.nan) for a, b in pairs]
-        )
+        np.nanmedian([1 - np.max(np.correlate(a, b, "same") ** 2) / (a @ a * (b @ b) or np.nan) for a, b in pairs])
     )
 
 
@@ -105,15 +96,5 @@ def _through_study(job: Job, data: list[jax.Array], count: int) -> Timing:
 def _through_command(job: Job, traces: np.ndarray) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder) / "traces.npy", traces)
-        command = [
-            sys.executable,
-            "-m",
-            "jbg",
-            "deconvolve",
-            "traces.npy",
-            "-o",
-            "out",
-            "--force",
-            *job.command,
-        ]
+        command = [sys.executable, "-m", "jbg", "deconvolve", "traces.npy", "-o", "out", "--force", *job.command]
         return timed(lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True).returncode)

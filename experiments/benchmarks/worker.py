@@ -15,13 +15,6 @@ def one_run(name: str, size: tuple[int, ...], dtype: str, interfaces: bool) -> l
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
     jbg.use_all_cores()
     jax.config.update("jax_enable_x64", dtype == "float64")
-    rows = (
-        timing.measure(JOBS[name][0](*size), dtype, interfaces) if name in JOBS else scaling.measure(size[0])
-    )
-    setting = {
-        "job": name,
-        "size": " x ".join(map(str, size)),
-        "dtype": dtype,
-        "device": jax.devices()[0].device_kind,
-    }
+    rows = timing.measure(JOBS[name][0](*size), dtype, interfaces) if name in JOBS else scaling.measure(size[0])
+    setting = {"job": name, "size": " x ".join(map(str, size)), "dtype": dtype, "device": jax.devices()[0].device_kind}
     return [setting | row for row in rows]

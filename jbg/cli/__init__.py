@@ -9,17 +9,13 @@ from typer import Argument, Option
 
 import jbg
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")]
 Traces = Annotated[
     str | None,
     Option(
-        "--traces",
-        "--columns",
-        help="Which traces: names, numbers from 0 or ranges like 10:20, with commas between.",
+        "--traces", "--columns", help="Which traces: names, numbers from 0 or ranges like 10:20, with commas between."
     ),
 ]
 
@@ -40,9 +36,7 @@ def _options(
 
 
 @app.command()
-def demo(
-    traces: Annotated[int, Option(min=1, help="How many traces to simulate.")] = 100, seed: Seed = 0
-) -> None:
+def demo(traces: Annotated[int, Option(min=1, help="How many traces to simulate.")] = 100, seed: Seed = 0) -> None:
     """Deconvolve simulated traces blind, and print the scores beside the paper's."""
     from jbg.cli.demo import run
 
@@ -54,40 +48,23 @@ def deconvolve(
     files: Annotated[
         list[Path],
         Argument(
-            metavar="FILE...",
-            help="CSV, TSV, TXT, NPY, NPZ, WAV, SEG-Y, SU, SAC or miniSEED; or folders of them.",
+            metavar="FILE...", help="CSV, TSV, TXT, NPY, NPZ, WAV, SEG-Y, SU, SAC or miniSEED; or folders of them."
         ),
     ],
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The folder for the results.")],
-    wavelet_length: Annotated[
-        int | None, Option(help="Estimate a wavelet of at most this many samples.")
-    ] = None,
-    wavelet: Annotated[
-        Path | None, Option(metavar="FILE", help="Use this wavelet, or one for each trace.")
-    ] = None,
-    ricker: Annotated[
-        float | None, Option(metavar="HZ", help="Use a Ricker wavelet with this peak frequency.")
-    ] = None,
+    wavelet_length: Annotated[int | None, Option(help="Estimate a wavelet of at most this many samples.")] = None,
+    wavelet: Annotated[Path | None, Option(metavar="FILE", help="Use this wavelet, or one for each trace.")] = None,
+    ricker: Annotated[float | None, Option(metavar="HZ", help="Use a Ricker wavelet with this peak frequency.")] = None,
     origin: Annotated[
         int | None, Option(help="The tap that an event's time marks: 0 for --wavelet, else the peak.")
     ] = None,
-    shared: Annotated[
-        bool, Option("--shared", help="Estimate one wavelet for all the traces of a file.")
-    ] = False,
+    shared: Annotated[bool, Option("--shared", help="Estimate one wavelet for all the traces of a file.")] = False,
     positive: Annotated[bool, Option("--positive", help="No event is negative.")] = False,
-    min_distance: Annotated[
-        int | None, Option(min=0, help="The least number of samples between two events.")
-    ] = None,
-    window: Annotated[
-        str | None, Option(metavar="START:STOP", help="Only these samples, counted from 0.")
-    ] = None,
+    min_distance: Annotated[int | None, Option(min=0, help="The least number of samples between two events.")] = None,
+    window: Annotated[str | None, Option(metavar="START:STOP", help="Only these samples, counted from 0.")] = None,
     traces: Traces = None,
-    sample_rate: Annotated[
-        float | None, Option(metavar="HZ", help="For a file that does not say its own.")
-    ] = None,
-    min_probability: Annotated[
-        float, Option(min=0, max=1, help="List the events more probable than this.")
-    ] = 0.5,
+    sample_rate: Annotated[float | None, Option(metavar="HZ", help="For a file that does not say its own.")] = None,
+    min_probability: Annotated[float, Option(min=0, max=1, help="List the events more probable than this.")] = 0.5,
     effort: Annotated[float, Option(help="More takes longer and is more reliable.")] = 1.0,
     seed: Seed = 0,
     chunk_size: Annotated[
@@ -122,9 +99,7 @@ def deconvolve(
 
 @app.command()
 def mixture(
-    file: Annotated[
-        Path, Argument(metavar="FILE", help="Each column or trace is one sample of the mixture.")
-    ],
+    file: Annotated[Path, Argument(metavar="FILE", help="Each column or trace is one sample of the mixture.")],
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
     traces: Traces = None,
 ) -> None:

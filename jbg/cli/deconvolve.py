@@ -62,8 +62,6 @@ def _fits(job: Job, settings: Settings, chunk_size: int | None) -> Iterator[tupl
         else:
             learned = common or learn(keys, traces, gather=False)
         origin = deconvolution.LARGEST_TAP if job.origin is None else job.origin
-        fit = jax.device_get(
-            deconvolution.apply_wavelet(keys, traces, learned, rules, settings.effort, origin)
-        )
+        fit = jax.device_get(deconvolution.apply_wavelet(keys, traces, learned, rules, settings.effort, origin))
         by_sample = {name: getattr(fit, name) for name in deconvolution.BY_SAMPLE}
         yield traces[:, :length], fit._replace(**jax.tree.map(lambda leaf: leaf[:, :length], by_sample))

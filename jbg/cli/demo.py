@@ -13,10 +13,7 @@ from jbg.cli import runtime
 
 _TAPS, _SAMPLES = 10, 200
 # Yildirim, Cemgil and Ertüzün, Table 1, SEM with M2: MSE_x, MSE_g, detection rate and false alarms.
-_PAPER = {
-    "paper, Student-t start": (0.0052, 0.2347, 0.78, 2.20),
-    "paper, random start": (0.0272, 3.7820, 0.63, 24.2),
-}
+_PAPER = {"paper, Student-t start": (0.0052, 0.2347, 0.78, 2.20), "paper, random start": (0.0272, 3.7820, 0.63, 24.2)}
 
 
 def run(count: int, seed: int) -> None:

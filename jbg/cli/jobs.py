@@ -114,24 +114,18 @@ def _job(path: Path, folder: Path, settings: Settings) -> Job:
     if settings.sample_rate:
         if recording.seconds:
             raise ValueError(f"{path}: the file has its own times, so leave out --sample-rate")
-        recording = dataclasses.replace(
-            recording, start=0.0, interval=1 / settings.sample_rate, unit="s", seconds=1.0
-        )
+        recording = dataclasses.replace(recording, start=0.0, interval=1 / settings.sample_rate, unit="s", seconds=1.0)
     rows, window = (
         chosen_rows(recording, settings.traces),
         _span("--window", settings.window or ":", recording.length),
     )
     if len(window) > MOST_SAMPLES:
-        raise ValueError(
-            f"{path}: {len(window):,} samples a trace is past the limit of {MOST_SAMPLES:,}; use --window"
-        )
+        raise ValueError(f"{path}: {len(window):,} samples a trace is past the limit of {MOST_SAMPLES:,}; use --window")
     intervals = recording.intervals[rows]
     if (settings.shared or settings.wavelet_length is None) and not np.allclose(
         intervals, intervals[0], rtol=1e-3, atol=0
     ):
-        raise ValueError(
-            f"{path}: the traces differ in sample rate, so one wavelet cannot serve them; use --traces"
-        )
+        raise ValueError(f"{path}: the traces differ in sample rate, so one wavelet cannot serve them; use --traces")
 
     wavelets, origin = None, settings.origin
     interval = recording.seconds and recording.seconds * intervals[0]
@@ -156,13 +150,9 @@ def _job(path: Path, folder: Path, settings: Settings) -> Job:
 
 def _ricker(path: Path, hertz: float, interval: float | None) -> np.ndarray:
     if not interval:
-        raise ValueError(
-            f"{path}: --ricker needs a sample interval, which the file does not give; pass --sample-rate"
-        )
+        raise ValueError(f"{path}: --ricker needs a sample interval, which the file does not give; pass --sample-rate")
     if not 3 / MOST_TAPS < hertz * interval < 0.5:
-        raise ValueError(
-            f"--ricker must lie between {3 / MOST_TAPS / interval:g} and {0.5 / interval:g} Hz for {path}"
-        )
+        raise ValueError(f"--ricker must lie between {3 / MOST_TAPS / interval:g} and {0.5 / interval:g} Hz for {path}")
     return ricker(hertz * interval)
 
 
@@ -172,14 +162,8 @@ def _read_wavelets(path: Path, rows: np.ndarray, count: int, interval: float | N
         raise ValueError(
             f"{path}: it holds {len(file.names)} wavelets; give one, or one for each of the {len(rows)} traces"
         )
-    if (
-        interval
-        and file.seconds
-        and not math.isclose(own := file.seconds * file.intervals[0], interval, rel_tol=0.01)
-    ):
-        raise ValueError(
-            f"{path}: the wavelet is sampled every {own:g} s, but the traces every {interval:g} s"
-        )
+    if interval and file.seconds and not math.isclose(own := file.seconds * file.intervals[0], interval, rel_tol=0.01):
+        raise ValueError(f"{path}: the wavelet is sampled every {own:g} s, but the traces every {interval:g} s")
     wavelets = file.load(rows if len(file.names) == count else np.arange(len(file.names)))
     if not np.isfinite(wavelets).all() or not wavelets.any():
         raise ValueError(f"{path}: a wavelet must be finite numbers, and not all 0")

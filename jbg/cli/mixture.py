@@ -16,7 +16,7 @@ from jbg.cli import runtime
 from jbg.cli.jobs import chosen_rows
 from jbg.status import Status
 
-_ESTIMATORS = {"mgml": mixture.mgml, "corrected_mgml": mixture.corrected_mgml, "ml": mixture.ml}
+_ESTIMATORS: dict[str, Any] = {"mgml": mixture.mgml, "corrected_mgml": mixture.corrected_mgml, "ml": mixture.ml}
 
 
 def run(file: Path, traces: str | None, as_json: bool) -> None:
@@ -28,18 +28,13 @@ def run(file: Path, traces: str | None, as_json: bool) -> None:
         print(json.dumps({"file": str(file), "columns": columns}, indent=2))
         return
     table = Table(
-        *(
-            Column(name, overflow="fold")
-            for name in ("column", "estimator", *mixture.Params._fields, "status")
-        ),
+        *(Column(name, overflow="fold") for name in ("column", "estimator", *mixture.Params._fields, "status")),
         box=None,
     )
     for column in columns:
         for name in _ESTIMATORS:
             found = column[name]
-            numbers = [
-                "-" if found[field] is None else f"{found[field]:.4g}" for field in mixture.Params._fields
-            ]
+            numbers = ["-" if found[field] is None else f"{found[field]:.4g}" for field in mixture.Params._fields]
             table.add_row(Text(column["name"]), name, *numbers, found["status"])
     Console().print(table)
 

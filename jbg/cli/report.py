@@ -28,7 +28,7 @@ class Report:
         (folder / "work").mkdir()
         self._signal = np.lib.format.open_memmap(folder / "work" / "signal.npy", "w+", float, shape)
         self._stride = -(-shape[0] * shape[1] // _PICTURED_SAMPLES)
-        self._traces: list[dict[str, np.ndarray]] = []
+        self._traces: list[dict[str, Any]] = []
         self._wavelets: list[np.ndarray] = []
         self._pictured: list[tuple[np.ndarray, Fit]] = []
 
@@ -41,24 +41,22 @@ class Report:
         counts = np.bincount(table["trace"], minlength=len(rows))
         params = {name: getattr(fit.params, name) for name in ("rate", "spike_var", "noise_var")}
         colour = {f"noise_ar_{lag}": column for lag, column in enumerate(fit.noise_ar.T, 1)}
-        self._traces.append(
-            {"status": fit.status, "events": counts, "origin": fit.origin, **params, **colour}
-        )
+        self._traces.append({"status": fit.status, "events": counts, "origin": fit.origin, **params, **colour})
         self._pictured.append(jax.tree.map(lambda leaf: leaf[places % self._stride == 0], (traces, fit)))
         self._done += len(traces)
 
     def finish(self) -> list[str]:
         """Write the rest, and return what to tell the user."""
         job, folder = self._job, self._folder
-        table = {name: np.concatenate([part[name] for part in self._traces]) for name in self._traces[0]}
+        table: dict[str, Any] = {
+            name: np.concatenate([part[name] for part in self._traces]) for name in self._traces[0]
+        }
         statuses, good = [Status(status) for status in table["status"]], ~failed(table["status"])
         if not good.any():
             raise ValueError(f"{job.path}: no trace can be deconvolved: {statuses[0].message}")
         names = [job.recording.names[row] for row in job.rows]
-        cells.write(
-            folder / "traces.csv",
-            {"trace": job.rows, "name": names} | table | {"status": [s.name for s in statuses]},
-        )
+        table = {"trace": job.rows, "name": names, **table, "status": [status.name for status in statuses]}
+        cells.write(folder / "traces.csv", table)
         wavelets = np.concatenate(self._wavelets)
         one = (wavelets[good] == wavelets[good][0]).all()
         columns = [("wavelet", wavelets[good][0])] if one else list(zip(names, wavelets, strict=True))
@@ -85,9 +83,7 @@ class Report:
             f"{job.path}: {_counted(events, 'event')} in {_counted(len(job.rows), 'trace')}, written to {job.folder}"
         ]
         lines += [
-            f"  {_counted(count, 'trace')}: {status.message}"
-            for status, count in sorted(tally.items())
-            if status
+            f"  {_counted(count, 'trace')}: {status.message}" for status, count in sorted(tally.items()) if status
         ]
         if importlib.util.find_spec("matplotlib") is None:
             return [*lines, '  no figure: it needs pip install ".[all]"']
@@ -107,9 +103,7 @@ class Report:
         traces, fit = jax.tree.map(lambda *parts: np.concatenate(parts), *self._pictured)
         recording, rows = self._job.recording, self._job.rows[:: self._stride]
         # A trace with a typical number of events, among those that have any.
-        index = int(
-            np.argsort(events, kind="stable")[min((len(events) + np.sum(events == 0)) // 2, len(events) - 1)]
-        )
+        index = int(np.argsort(events, kind="stable")[min((len(events) + np.sum(events == 0)) // 2, len(events) - 1)])
         times, unit = recording.times(rows[index], self._job.window), recording.unit
         if unit == POSIX_SECONDS:
             times, unit = times - recording.times(rows[index], 0), "s from the start"

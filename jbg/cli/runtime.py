@@ -10,9 +10,7 @@ import jbg
 
 
 def start() -> None:
-    with contextlib.suppress(
-        RuntimeError
-    ):  # Called from a program that already computes, it keeps its devices.
+    with contextlib.suppress(RuntimeError):  # Called from a program that already computes, it keeps its devices.
         jbg.use_all_cores()
     jax.config.update("jax_enable_x64", True)
     # The cache holds machine code, so it is used only if nobody else can write to it.

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jbg.core.compiling import single_kernel
+from jbg.status import failed
 
 _TAPS_A_BLOCK = 40
 
@@ -97,7 +98,7 @@ def shift(values: Array, lag: Array | int) -> Array:
     return lax.dynamic_slice_in_dim(pad(values, size, size), size - lag, size)
 
 
-def divide(numerator: Any, denominator: Array) -> Array:
+def divide(numerator: Any, denominator: Any) -> Array:
     """The quotient, or 0 where the denominator is 0, with finite derivatives there."""
     nonzero = denominator != 0
     return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
@@ -137,9 +138,9 @@ def times_log(factor: Array, values: Array) -> Array:
     return factor * jnp.log(jnp.where(factor == 0, 1, values))
 
 
-def nan_where(condition: Array, tree: Any) -> Any:
-    """NaN in every leaf where `condition` holds."""
-    return jax.tree.map(lambda leaf: jnp.where(condition, jnp.nan, leaf), tree)
+def with_status(status: Array, *numbers: Any) -> tuple:
+    """The fields of a result: the numbers, as NaN where the status is a failure, and then the status."""
+    return (*jax.tree.map(lambda leaf: jnp.where(failed(status), jnp.nan, leaf), numbers), status)
 
 
 def largest(values: Array) -> Array:

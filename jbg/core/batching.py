@@ -41,9 +41,7 @@ def on_cpu() -> bool:
 
 def cores() -> list[Any]:
     """The devices that a batch is spread over: one a core after `use_all_cores`, unless it is spread already."""
-    asked = (
-        on_cpu() and jax.config.values["jax_num_cpu_devices"] > 1 and jax.sharding.get_abstract_mesh().empty
-    )
+    asked = on_cpu() and jax.config.values["jax_num_cpu_devices"] > 1 and jax.sharding.get_abstract_mesh().empty
     return jax.local_devices() if asked else jax.local_devices()[:1]
 
 
@@ -172,16 +170,12 @@ def _in_chunks(run_chunk: Kernel, width: int, args: Any) -> Any:
         return run_chunk(*args)
     run_chunk = jax.jit(run_chunk)  # traced once, for the shapes and for the loop
     like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((width, *leaf.shape[1:]), leaf.dtype), args)
-    out = jax.tree.map(
-        lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype), run_chunk.eval_shape(*like)
-    )
+    out = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype), run_chunk.eval_shape(*like))
 
     def fill(index: Array, out: Any) -> Any:
         # The last chunk overlaps the one before, which needs neither padding nor a second compilation.
         start = jnp.minimum(index * width, size - width)
         chunk = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, width), args)
-        return jax.tree.map(
-            lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), out, run_chunk(*chunk)
-        )
+        return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), out, run_chunk(*chunk))
 
     return lax.fori_loop(0, -(-size // width), fill, out) if size else out

@@ -29,7 +29,7 @@ def real_array(name: str, value: Any, rank: int = 0) -> Any:
     if not np.dtype(value.dtype).isnative:
         value = value.astype(value.dtype.newbyteorder())
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
+        value = np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
     return value
 
 
@@ -54,9 +54,7 @@ def float_type(array: Any) -> np.dtype:
 def length(name: str, value: Array, expected: int, each: str) -> None:
     """Require one entry for `each` on the last axis."""
     if value.shape[-1:] != (expected,):
-        raise ValueError(
-            f"{name} must have one entry a {each}, {expected} in all, but has shape {value.shape}"
-        )
+        raise ValueError(f"{name} must have one entry a {each}, {expected} in all, but has shape {value.shape}")
 
 
 def whole(name: str, value: Any, least: int = 1, most: int | None = None) -> int:

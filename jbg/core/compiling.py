@@ -21,16 +21,7 @@ _TESTED_RELEASES = ((0, 10), (0, 12))
 
 # XLA hands reductions from this size on to a library, which a single kernel cannot call.
 LIBRARY_SIZE = 4096
-_NEEDS_LIBRARY = (
-    "scatter",
-    "sort",
-    "fft",
-    "cholesky",
-    "triangular_solve",
-    "conv_general",
-    "threefry",
-    "random_",
-)
+_NEEDS_LIBRARY = ("scatter", "sort", "fft", "cholesky", "triangular_solve", "conv_general", "threefry", "random_")
 
 
 def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,9 +46,9 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
             )
 
         # It would also fold a constant argument into the kernel, and so leave it unused.
-        return set_xla_metadata(
-            kernel(*lax.optimization_barrier(args)), xla_cpu_small_call="true", inlineable="false"
-        )[0]
+        return set_xla_metadata(kernel(*lax.optimization_barrier(args)), xla_cpu_small_call="true", inlineable="false")[
+            0
+        ]
 
     @marked.def_vmap
     def unmarked(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
@@ -67,9 +58,7 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     differentiable = jax.custom_jvp(marked)
     differentiable.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return lambda *args: (
-        differentiable if on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES else plain
-    )(*args)
+    return lambda *args: (differentiable if on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES else plain)(*args)
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -47,9 +47,7 @@ def heavy(kernel: Kernel, options: tuple, footprint: int) -> Kernel:
 
 def tracing(*values: Any) -> bool:
     """Whether these values, or any computed here, are only placeholders inside a transformation."""
-    return any(
-        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((values, jnp.logical_not(False)))
-    )
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((values, jnp.logical_not(False))))
 
 
 @functools.cache

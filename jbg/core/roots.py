@@ -16,9 +16,7 @@ from jbg.core import arrays
 def solve(matrix: Any, right: Any) -> Array:
     """A system of up to three equations, by Cramer's rule. A singular one gives 0."""
     size, scale = len(right), arrays.divide(1, determinant(matrix))
-    return jnp.stack(
-        [sum(_cofactor(matrix, i, j) * scale * right[i] for i in range(size)) for j in range(size)]
-    )
+    return jnp.stack([sum(_cofactor(matrix, i, j) * scale * right[i] for i in range(size)) for j in range(size)])
 
 
 def determinant(matrix: Any) -> Any:

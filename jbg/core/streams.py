@@ -46,9 +46,7 @@ def draws(seed: Array, step: Array | int, shape: tuple[int, ...], dtype: DTypeLi
     size = math.prod(shape)
     pairs = single_kernel(partial(_pairs, size + size % 2))(seed, step)
     uniform, normal = pairs.real, single_kernel(_box_muller)(*jnp.split(pairs.imag, 2))
-    uniform, normal = (
-        values[:size].reshape(shape + seed.shape[1:]).astype(dtype) for values in (uniform, normal)
-    )
+    uniform, normal = (values[:size].reshape(shape + seed.shape[1:]).astype(dtype) for values in (uniform, normal))
     return uniform, normal
 
 

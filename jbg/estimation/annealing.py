@@ -49,9 +49,7 @@ def run(
     bursts = plan.unruly & ~plan.empty & (rules.min_distance is None)
 
     def redrawn(state: State, step: Array, greedy: Array) -> State:
-        state = single_kernel(partial(_redrawn, rules))(
-            seed, number * (1 << 20) + step, state, plan.cooling, greedy
-        )
+        state = single_kernel(partial(_redrawn, rules))(seed, number * (1 << 20) + step, state, plan.cooling, greedy)
         return full_model.with_better_wavelet(data, state) if learn else state
 
     def advance(carry: tuple) -> tuple:
@@ -61,13 +59,9 @@ def run(
         coloured = plan.unruly | (settled >= plan.settling // 2)
         new = single_kernel(full_model.refitted)(data, new, coloured, bursts & (step > 2))
         if not learn:
-            counts = jnp.where(
-                plan.empty, settled == sampled, (settled >= plan.settling) & (settled < sampled)
-            )
+            counts = jnp.where(plan.empty, settled == sampled, (settled >= plan.settling) & (settled < sampled))
             total = single_kernel(partial(_added, rules))(total, new, counts)
-        cooling = (new.contrast > jnp.minimum(0.99 * plan.cooling, 1.15) * state.contrast) & (
-            step < _MOST_COOLING
-        )
+        cooling = (new.contrast > jnp.minimum(0.99 * plan.cooling, 1.15) * state.contrast) & (step < _MOST_COOLING)
         return new, total, step + 1, settled + ((settled >= plan.settling) | ~cooling)
 
     total = None if learn else jax.tree.map(jnp.zeros_like, jax.eval_shape(partial(tally, rules), state))

@@ -62,29 +62,21 @@ def step(key: Array, draw: Draw, observed: Observed, priors: Priors) -> Draw:
         keys[2], jnp.stack(shapes).astype(signal.dtype), dtype=signal.dtype
     )
     spike_var = (priors.spike_var[1] + jnp.sum(draw.signal**2) / 2) / for_spikes
-    noise_var = (
-        priors.noise_var[1] + jnp.sum(observed.weights * _residual(draw, observed) ** 2) / 2
-    ) / for_noise
+    noise_var = (priors.noise_var[1] + jnp.sum(observed.weights * _residual(draw, observed) ** 2) / 2) / for_noise
     # A Gibbs draw of c in (signal · c, wavelet / c, spike_var · c²).
     square = (len(draw.wavelet) * jnp.sum(draw.wavelet**2) / 2 + priors.spike_var[1] / spike_var) / for_scale
     scale = jnp.sqrt(square)
-    return Draw(
-        draw.signal * scale, draw.wavelet / scale, draw.offset, on / (on + off), spike_var * square, noise_var
-    )
+    return Draw(draw.signal * scale, draw.wavelet / scale, draw.offset, on / (on + off), spike_var * square, noise_var)
 
 
 def _residual(draw: Draw, observed: Observed) -> Array:
     return observed.trace - draw.offset - arrays.convolve(draw.signal, draw.wavelet)
 
 
-def _shift_and_draw_wavelet(
-    key: Array, draw: Draw, observed: Observed, priors: Priors, present: Array
-) -> Draw:
+def _shift_and_draw_wavelet(key: Array, draw: Draw, observed: Observed, priors: Priors, present: Array) -> Draw:
     """Propose moving every spike by one sample, with the wavelet and offset integrated out; then draw them."""
     (trace, weights), taps = observed, len(draw.wavelet)
-    prior_precision = jnp.append(
-        jnp.full(taps, taps, trace.dtype), jnp.asarray(1 / priors.offset_var, trace.dtype)
-    )
+    prior_precision = jnp.append(jnp.full(taps, taps, trace.dtype), jnp.asarray(1 / priors.offset_var, trace.dtype))
 
     def regress(signal: Array) -> tuple[Array, Array, Array]:
         columns = jnp.vstack([arrays.sliding(signal, len(trace))[::-1], jnp.ones_like(trace)])
@@ -92,17 +84,11 @@ def _shift_and_draw_wavelet(
         factor = jnp.linalg.cholesky(arrays.matmul(weighted, columns.T) + jnp.diag(prior_precision))
         mean = jax.scipy.linalg.cho_solve((factor, True), arrays.matmul(weighted, trace))
         misfit = jnp.sum(weights * (trace - arrays.matmul(mean, columns)) ** 2) / draw.noise_var
-        return (
-            factor,
-            mean,
-            -(misfit + jnp.sum(prior_precision * mean**2)) / 2 - jnp.sum(jnp.log(jnp.diag(factor))),
-        )
+        return (factor, mean, -(misfit + jnp.sum(prior_precision * mean**2)) / 2 - jnp.sum(jnp.log(jnp.diag(factor))))
 
     uniform, normal = streams.draws(streams.seed_of(key), 0, (taps + 1,), trace.dtype)
     signals = jnp.stack([draw.signal, jnp.roll(draw.signal, jnp.where(uniform[0] < 0.5, -1, 1))])
     factors, means, evidence = jax.lax.map(regress, signals)
-    chosen = (
-        (jnp.log(uniform[1]) < evidence[1] - evidence[0]) & jnp.all(present | (signals[1] == 0))
-    ).astype(int)
+    chosen = ((jnp.log(uniform[1]) < evidence[1] - evidence[0]) & jnp.all(present | (signals[1] == 0))).astype(int)
     drawn = means[chosen] + solve_triangular(factors[chosen], normal, trans="T", lower=True)
     return draw._replace(signal=signals[chosen], wavelet=drawn[:-1], offset=drawn[-1])

@@ -31,9 +31,7 @@ def clean(trace: Array, taps: int) -> Cleaned:
         (jnp.nanmax(trace) == jnp.nanmin(trace), Status.CONSTANT),
     )
     index = jnp.arange(len(trace))
-    trace = jnp.where(
-        status == 0, trace, jnp.where(index < 32, jnp.cos(index.astype(trace.dtype) ** 2), jnp.nan)
-    )
+    trace = jnp.where(status == 0, trace, jnp.where(index < 32, jnp.cos(index.astype(trace.dtype) ** 2), jnp.nan))
     muted = _mutes(trace, taps)
     live = jnp.where(muted, jnp.nan, trace)
     seen = ~(jnp.isnan(live) | _clipped(live) | _clipped(-live))
@@ -43,9 +41,7 @@ def clean(trace: Array, taps: int) -> Cleaned:
     offset = jnp.sum(values) / count
     values = jnp.where(seen, values - offset, 0)
     scale = jnp.sqrt(jnp.sum(values * values) / count)
-    return Cleaned(
-        Observed(values / scale, seen.astype(trace.dtype)), offset * unit, scale * unit, muted, status
-    )
+    return Cleaned(Observed(values / scale, seen.astype(trace.dtype)), offset * unit, scale * unit, muted, status)
 
 
 def _repeats(trace: Array) -> Array:

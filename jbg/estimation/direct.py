@@ -38,9 +38,7 @@ def _fit(most_steps: int, given: Observed, wavelet: Array, variances: Array, noi
     tolerance = jnp.sqrt(jnp.finfo(trace.dtype).eps)
 
     def loss(point: Array) -> Array:
-        return -kalman.log_likelihood(trace, point[:-1], scaled_variances, jnp.exp(point[-1]), weights) / len(
-            trace
-        )
+        return -kalman.log_likelihood(trace, point[:-1], scaled_variances, jnp.exp(point[-1]), weights) / len(trace)
 
     def steepness(state: Any) -> Array:
         return jnp.max(jnp.abs(optax.tree.get(state, "grad")))
@@ -64,14 +62,10 @@ def _fit(most_steps: int, given: Observed, wavelet: Array, variances: Array, noi
     )
     likelihood = -len(trace) * optax.tree.get(state, "value") - jnp.sum(weights > 0) * jnp.log(unit)
     result = point[:-1] * tap_unit, jnp.exp(point[-1]) * unit * unit, likelihood
-    return DirectFit(*arrays.nan_where(failed(status), result), status)
+    return DirectFit(*arrays.with_status(status, *result))
 
 
 @partial(jax.jit, static_argnums=4)
-def _fit_batch(
-    observed: Observed, wavelet: Array, variances: Array, noise_var: Array, most_steps: int
-) -> DirectFit:
+def _fit_batch(observed: Observed, wavelet: Array, variances: Array, noise_var: Array, most_steps: int) -> DirectFit:
     width = batching.chunk_width(4 * variances.shape[-1] * wavelet.shape[-1] ** 2, 1)
-    return kalman.broadcast(
-        batching.rows(partial(_fit, most_steps), width), observed, wavelet, variances, noise_var
-    )
+    return kalman.broadcast(batching.rows(partial(_fit, most_steps), width), observed, wavelet, variances, noise_var)

@@ -15,11 +15,7 @@ _MOST_SAMPLES = 1 << 24
 
 def spread_traces(count: int, length: int) -> np.ndarray:
     """The traces of a gather that an excerpt is cut from: all, or an even spread of them."""
-    return (
-        np.linspace(0, count - 1, min(count, _MOST_TRACES, max(_MOST_SAMPLES // length, 2)))
-        .round()
-        .astype(int)
-    )
+    return np.linspace(0, count - 1, min(count, _MOST_TRACES, max(_MOST_SAMPLES // length, 2))).round().astype(int)
 
 
 def excerpt(observed: Observed, taps: int) -> Observed:
@@ -31,9 +27,7 @@ def excerpt(observed: Observed, taps: int) -> Observed:
     if count * length > budget:
         pieces = -(-length // (budget // 12))
         size = -(-length // pieces)
-        observed = jax.tree.map(
-            lambda a: arrays.pad(a, 0, pieces * size - length, 1).reshape(-1, size), observed
-        )
+        observed = jax.tree.map(lambda a: arrays.pad(a, 0, pieces * size - length, 1).reshape(-1, size), observed)
         trace, weights = observed
         mean = arrays.divide(jnp.sum(trace, 1), jnp.sum(weights, 1))[:, None]
         chosen = jnp.sort(jax.lax.top_k(_interest(weights * (trace - mean)), budget // size)[1])

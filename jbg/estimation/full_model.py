@@ -55,17 +55,7 @@ def blank(data: Observed, wavelet: Array) -> State:
     colour = Colour(jnp.eye(MOST_ORDER + 1, dtype=flat.dtype)[0], jnp.int32(0), scaling.power(data), flat > 0)
     signal, whitened = arrays.pad(flat, 0, len(wavelet) - 1), arrays.pad(wavelet, 0, MOST_ORDER)
     return State(
-        signal,
-        wavelet,
-        whitened,
-        data.weights.ravel(),
-        flat,
-        colour,
-        flat,
-        zero,
-        zero,
-        zero + _LEAST_CONTRAST,
-        zero,
+        signal, wavelet, whitened, data.weights.ravel(), flat, colour, flat, zero, zero, zero + _LEAST_CONTRAST, zero
     )
 
 
@@ -85,9 +75,7 @@ def score(data: Observed, state: State) -> Array:
     params = Params(state.whitened, state.rate, state.spike_var, 0.0, _noise_var(state))
     # Sites that touch no sample are not part of the model.
     absent = (len(spikes) - _site_count(data, state)) * jnp.log1p(-state.rate)
-    return (
-        gml.log_joint(whitened, spikes, params, state.weights * state.colour.usable) - absent - state.cost / 2
-    )
+    return gml.log_joint(whitened, spikes, params, state.weights * state.colour.usable) - absent - state.cost / 2
 
 
 def refitted(data: Observed, state: State, coloured: Array, bursts: Array) -> State:
@@ -107,9 +95,7 @@ def refitted(data: Observed, state: State, coloured: Array, bursts: Array) -> St
 
     usable = data.weights * colour.usable.reshape(shape)
     hot = jnp.maximum(colour.variance, state.spike_var * jnp.sum(whitened**2) / state.contrast)
-    levels, level_cost = noise.fit_levels(
-        innovations.reshape(shape), usable, taps, jnp.where(bursts, hot, jnp.inf)
-    )
+    levels, level_cost = noise.fit_levels(innovations.reshape(shape), usable, taps, jnp.where(bursts, hot, jnp.inf))
     used = jnp.sum(usable)
     # Rescaled rather than measured again, so that it keeps the colour's floors.
     squares = usable * innovations.reshape(shape) ** 2
@@ -117,10 +103,7 @@ def refitted(data: Observed, state: State, coloured: Array, bursts: Array) -> St
     variance = jnp.maximum(colour.variance * ratio, floor)
     cost = drift_cost + level_cost + noise.overhead(colour.order, used, jnp.sum(data.weights), unpredicted)
 
-    count, least = (
-        jnp.sum(state.signal != 0, dtype=power.dtype),
-        _LEAST_CONTRAST * variance / jnp.sum(whitened**2),
-    )
+    count, least = (jnp.sum(state.signal != 0, dtype=power.dtype), _LEAST_CONTRAST * variance / jnp.sum(whitened**2))
     return state._replace(
         whitened=whitened,
         weights=(data.weights * levels).ravel(),

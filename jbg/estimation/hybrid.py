@@ -12,7 +12,6 @@ from jbg.estimation import stochastic_em, student_t
 from jbg.estimation.stochastic_em import EMFit, Schedule
 from jbg.inference.sweeps import Chain
 from jbg.model import Params
-from jbg.status import failed
 
 # The paper gives no starting values for these. They suit any sparse trace; none is the truth of Table 1.
 _RATE = 0.05
@@ -51,8 +50,7 @@ def _hand_over(
         noise_var = power / 10
     else:
         # A failed trace has NaN here; with finite values stochastic EM reports the trace's own status.
-        finite = partial(jnp.where, ~failed(relaxed.status)[..., None])
-        wavelet, signal = finite(relaxed.params.wavelet, 1), finite(relaxed.signal, 0)
+        wavelet, signal = jnp.nan_to_num(relaxed.params.wavelet, nan=1), jnp.nan_to_num(relaxed.signal)
         noise_var = jnp.nan_to_num(relaxed.params.noise_var)
         chain = Chain(signal, signal * signal > 9 * noise_var[..., None])
     params = Params(wavelet, jnp.full_like(power, _RATE), spike_var, _BACKGROUND_SHARE * spike_var, noise_var)

@@ -16,7 +16,7 @@ class Regression(NamedTuple):
     gram: Array
     cross: Array
     energy: Array
-    count: Array
+    samples: Array
 
 
 def regression(observed: Observed, mean: Array, lag_covariance: Array | None = None) -> Regression:
@@ -27,18 +27,14 @@ def regression(observed: Observed, mean: Array, lag_covariance: Array | None = N
     gram = arrays.matmul(states * weights, states.T)
     if lag_covariance is not None:
         # by_lag[i, j] sums the covariance of tap i's site with the site j later, which is tap i − j's.
-        by_lag = arrays.matmul(
-            arrays.sliding(arrays.pad(weights, taps - 1, taps - 1), len(mean)), lag_covariance
-        )
+        by_lag = arrays.matmul(arrays.sliding(arrays.pad(weights, taps - 1, taps - 1), len(mean)), lag_covariance)
         row, column = jnp.indices((taps, taps))
         gram += by_lag[jnp.maximum(row, column), jnp.abs(row - column)]
     count = jnp.sum(weights > 0).astype(trace.dtype)
     return Regression(gram, arrays.matmul(states, weights * trace), jnp.sum(weights * trace * trace), count)
 
 
-def maximise(
-    stats: Regression, wavelet: Array, noise_var: Array, fixed: Collection[str]
-) -> tuple[Array, Array]:
+def maximise(stats: Regression, wavelet: Array, noise_var: Array, fixed: Collection[str]) -> tuple[Array, Array]:
     """Least squares for the wavelet, then the expected squared residual for the noise."""
     info = jnp.finfo(wavelet.dtype)
     if "wavelet" not in fixed:
@@ -48,7 +44,7 @@ def maximise(
         wavelet = wavelet + arrays.solve_definite(damped, stats.cross - arrays.matmul(stats.gram, wavelet))
     if "noise_var" not in fixed:
         explained = jnp.sum(wavelet * (2 * stats.cross - arrays.matmul(stats.gram, wavelet)))
-        noise_var = jnp.maximum(stats.energy - explained, 8 * info.eps * stats.energy) / stats.count
+        noise_var = jnp.maximum(stats.energy - explained, 8 * info.eps * stats.energy) / stats.samples
     return wavelet, noise_var
 
 

@@ -50,9 +50,7 @@ def fit_colour(residual: Array, weights: Array, most_order: Array, data_power: A
         order, whitener = colour.order + 1, colour.whitener
         mirrored = jnp.where(lags <= order, whitener[jnp.maximum(order - lags, 0)], 0)
         used = jnp.sum(usable, dtype=residual.dtype)
-        power = jnp.sum(weights * (forward * forward + backward * backward)) / 2 + used * ridge * jnp.sum(
-            whitener**2
-        )
+        power = jnp.sum(weights * (forward * forward + backward * backward)) / 2 + used * ridge * jnp.sum(whitener**2)
         reflection = -arrays.divide(
             jnp.sum(weights * forward * backward) + used * ridge * jnp.sum(whitener * mirrored), power
         )

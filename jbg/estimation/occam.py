@@ -41,9 +41,7 @@ def simplified(wavelet: Array, information: Array) -> tuple[Array, Array]:
     evident = jnp.maximum(nearby - 1.5, 0)
     smooth = kept * arrays.matmul(spectrum * evident / (1 + evident), basis)
     smooth_cost = (
-        count * jnp.mean(jnp.log1p(evident))
-        + _distance(smooth, wavelet, information)
-        + 2 * jnp.log(1 + count)
+        count * jnp.mean(jnp.log1p(evident)) + _distance(smooth, wavelet, information) + 2 * jnp.log(1 + count)
     )
 
     chosen = jnp.where(smooth_cost < short_cost, smooth, short)

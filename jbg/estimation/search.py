@@ -34,11 +34,11 @@ class Source(IntEnum):
 class Start(NamedTuple):
     """A source, then a delay in samples and a phase in half turns, and the kind of noise to start with."""
 
-    source: int
-    k: int = 0
-    delay: float = 0.0
-    phase: float = 0.0
-    unruly: bool = False
+    source: Any
+    k: Any = 0
+    delay: Any = 0.0
+    phase: Any = 0.0
+    unruly: Any = False
 
 
 _FRESH = (
@@ -60,6 +60,8 @@ _VARIED = (
     *(Start(Source.BEST, delay=delay) for delay in (1, -1, 0.5, -0.5)),
 )
 _STARTS = (*_FRESH, *_VARIED, Start(Source.BEST))
+_COOLING, _SETTLING = 1.4, 10
+_SLOW_COOLING, _SLOW_SETTLING = 1.2, 60
 _SAME_SCORE = 3.0
 _SAME_SHAPE = 0.95
 _AGREEING_STARTS = 3
@@ -104,17 +106,13 @@ def find_wavelet(rules: Rules, taps: int, key: Array, data: Observed, effort: Ar
 
     def attempt(search: _Search) -> _Search:
         start, slow = _next_start(search), search.step == _Step.SLOW
-        cooling = jnp.where(slow, 1.2 ** (1 / effort), 1.4).astype(dtype)
-        settling = jnp.where(slow, jnp.ceil(60 * effort), 10).astype(jnp.int32)
+        cooling = jnp.where(slow, _SLOW_COOLING ** (1 / effort), _COOLING).astype(dtype)
+        settling = jnp.where(slow, jnp.ceil(_SLOW_SETTLING * effort), _SETTLING).astype(jnp.int32)
         plan = Plan(search.step == _Step.NOISE_ALONE, start.unruly, cooling, settling, 0)
-        state = full_model.blank(
-            data, _first_wavelet(rules, start, data, search.best.state, search.null.state)
-        )
+        state = full_model.blank(data, _first_wavelet(rules, start, data, search.best.state, search.null.state))
         state, _ = annealing.run(rules, True, data, seed, search.number, state, plan)
         trimmed, cost = occam.simplified(state.wavelet, full_model.wavelet_information(data, state))
-        return _after(
-            search, start, _Run(state, trimmed, full_model.score(data, state) - cost, start.unruly), effort
-        )
+        return _after(search, start, _Run(state, trimmed, full_model.score(data, state) - cost, start.unruly), effort)
 
     wavelet, zero, no = jnp.eye(taps, dtype=dtype)[0], jnp.int32(0), jnp.array(False)
     none = _Run(full_model.blank(data, wavelet), wavelet, jnp.array(-jnp.inf, dtype), no)
@@ -131,9 +129,7 @@ def find_wavelet(rules: Rules, taps: int, key: Array, data: Observed, effort: Ar
 
 def _next_start(search: _Search) -> Start:
     fresh, varied = search.step == _Step.FRESH, search.step == _Step.VARIED
-    row = jnp.where(
-        fresh, search.tried % len(_FRESH), jnp.where(varied, len(_FRESH) + search.tried % len(_VARIED), -1)
-    )
+    row = jnp.where(fresh, search.tried % len(_FRESH), jnp.where(varied, len(_FRESH) + search.tried % len(_VARIED), -1))
     start = jax.tree.map(lambda *column: jnp.array(column)[row], *_STARTS)
     # With more effort the fresh starts come round again, on other windows and phases.
     lap = jnp.where(fresh, search.tried // len(_FRESH), 0)
@@ -161,9 +157,7 @@ def _first_wavelet(rules: Rules, start: Start, data: Observed, best: State, null
 
     sources = [window, lambda: starts.zero_phase(values, taps), pruned, lambda: best.wavelet]
     wavelet = lax.switch(jnp.maximum(start.source - 1, 0), sources)
-    wavelet = starts.turned(
-        wavelet, start.delay.astype(values.dtype), math.pi * start.phase.astype(values.dtype)
-    )
+    wavelet = starts.turned(wavelet, start.delay.astype(values.dtype), math.pi * start.phase.astype(values.dtype))
     if rules.positive:  # Positive spikes skew the matched filter's output upward.
         wavelet *= jnp.where(jnp.sum(arrays.back_project(values, wavelet) ** 3) < 0, -1, 1)
     return wavelet
@@ -173,22 +167,15 @@ def _after(search: _Search, start: Start, run: _Run, effort: Array) -> _Search:
     step, best = search.step, search.best
     gain = jnp.where(step == _Step.NOISE_ALONE, -jnp.inf, run.score - best.score)
     # A margin, so that rounding never chooses between equal runs. The slow run wins ties.
-    taken = gain > jnp.where(
-        step == _Step.SLOW, -_SAME_SCORE * (1 + jnp.sum(run.state.signal != 0)) ** 0.5, 0.5
-    )
+    taken = gain > jnp.where(step == _Step.SLOW, -_SAME_SCORE * (1 + jnp.sum(run.state.signal != 0)) ** 0.5, 0.5)
     same_shape = starts.likeness(run.trimmed, best.trimmed) > _SAME_SHAPE
-    votes = jnp.where(
-        same_shape, search.votes + (start.source != Source.BEST), jnp.where(taken, 1, search.votes)
-    )
-    streak = jnp.where(
-        gain > _SAME_SCORE, 0, search.streak + ((step == _Step.VARIED) | (gain > -_SAME_SCORE))
-    )
+    votes = jnp.where(same_shape, search.votes + (start.source != Source.BEST), jnp.where(taken, 1, search.votes))
+    streak = jnp.where(gain > _SAME_SCORE, 0, search.streak + ((step == _Step.VARIED) | (gain > -_SAME_SCORE)))
     tried = search.tried + 1
     finished = jnp.select(
         [step == _Step.FRESH, step == _Step.VARIED],
         [
-            (tried >= jnp.maximum(effort * len(_FRESH), 2))
-            | (streak + 1 >= _AGREEING_STARTS * effort) & (tried >= 2),
+            (tried >= jnp.maximum(effort * len(_FRESH), 2)) | (streak + 1 >= _AGREEING_STARTS * effort) & (tried >= 2),
             (tried >= 4 * effort * len(_VARIED)) | (streak >= effort * len(_VARIED)),
         ],
         True,

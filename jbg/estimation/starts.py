@@ -30,9 +30,7 @@ def turned(wavelet: Array, delay: Array, phase: Array) -> Array:
     """The wavelet at unit energy, delayed by any fraction of a sample and rotated by a constant phase."""
     taps = len(wavelet)
     frequency = jnp.pi * jnp.arange(2 * taps + 1, dtype=wavelet.dtype) / (2 * taps)
-    moved = jnp.fft.irfft(
-        jnp.fft.rfft(wavelet, 4 * taps) * jnp.exp(1j * (phase - frequency * delay)), 4 * taps
-    )[:taps]
+    moved = jnp.fft.irfft(jnp.fft.rfft(wavelet, 4 * taps) * jnp.exp(1j * (phase - frequency * delay)), 4 * taps)[:taps]
     moved = jnp.where(jnp.any(moved != 0), moved, jnp.arange(taps) == taps // 2)
     return moved / jnp.sqrt(jnp.sum(moved * moved))
 

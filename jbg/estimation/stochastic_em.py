@@ -15,7 +15,6 @@ from jbg.inference import gibbs, kalman, problem, sweeps
 from jbg.inference.problem import Observed
 from jbg.inference.sweeps import Chain
 from jbg.model import Params, checked_params, site_variances, with_ranks
-from jbg.status import failed
 
 
 class Schedule(NamedTuple):
@@ -89,9 +88,7 @@ def fit(
     return _fit_batch(checks.keys(key), chain, observed, start, _checked_schedule(schedule), sampler, held)
 
 
-def statistics(
-    observed: Observed, spikes: Array, mean: Array, lag_covariance: Array | None = None
-) -> Statistics:
+def statistics(observed: Observed, spikes: Array, mean: Array, lag_covariance: Array | None = None) -> Statistics:
     """The statistics of one support, with the amplitudes either drawn or integrated out."""
     square = mean * mean + (0 if lag_covariance is None else lag_covariance[:, 0])
     return Statistics(
@@ -107,9 +104,7 @@ def maximise(stats: Statistics, params: Params, fixed: Collection[str] = ()) -> 
     wavelet, noise_var = m_step.maximise(stats.regression, params.wavelet, params.noise_var, fixed)
     share = stats.spike_share
     spike_var = jnp.where(share > 0, arrays.divide(stats.spike_power, share), params.spike_var)
-    background_var = jnp.where(
-        share < 1, arrays.divide(stats.background_power, 1 - share), params.background_var
-    )
+    background_var = jnp.where(share < 1, arrays.divide(stats.background_power, 1 - share), params.background_var)
     learned = Params(wavelet, share, spike_var, background_var, noise_var)
     return learned._replace(**{name: getattr(params, name) for name in fixed})
 
@@ -119,23 +114,13 @@ def _checked_schedule(schedule: str | Schedule) -> Schedule:
         checks.choice("schedule", schedule, SCHEDULES)
         return SCHEDULES[schedule]()
     counts = tuple(checks.whole("schedule.sweeps", count) for count in schedule.sweeps)
-    if (
-        not counts
-        or len(counts) != len(schedule.step_sizes)
-        or not all(0 < v <= 1 for v in schedule.step_sizes)
-    ):
+    if not counts or len(counts) != len(schedule.step_sizes) or not all(0 < v <= 1 for v in schedule.step_sizes):
         raise ValueError("schedule needs one step size in (0, 1] for each of its iterations")
     return Schedule(counts, tuple(map(float, schedule.step_sizes)))
 
 
 def _fit(
-    schedule: Schedule,
-    sampler: str,
-    fixed: frozenset[str],
-    key: Array,
-    chain: Chain,
-    observed: Observed,
-    start: Params,
+    schedule: Schedule, sampler: str, fixed: frozenset[str], key: Array, chain: Chain, observed: Observed, start: Params
 ) -> EMFit:
     status = gibbs.input_status(observed, start)
     observed, unit, trace_status = scaling.to_unit_size(observed)
@@ -145,16 +130,12 @@ def _fit(
     iterations, sites = len(schedule.sweeps), len(chain.signal)
 
     def simulate(key: Array, chain: Chain, params: Params) -> tuple[Chain, tuple[Statistics, Array, Array]]:
-        params = params._replace(
-            noise_var=jnp.maximum(params.noise_var, gibbs.sampler_floor(params, sampler))
-        )
+        params = params._replace(noise_var=jnp.maximum(params.noise_var, gibbs.sampler_floor(params, sampler)))
         chain, expected = gibbs.sweep(key, chain, observed, params, sampler)
         mean, lags = chain.signal, None
         if sampler == "collapsed":
             variances = site_variances(chain.spikes, params)
-            mean, _, lags = kalman.smooth(
-                observed.trace, params.wavelet, variances, params.noise_var, observed.weights
-            )
+            mean, _, lags = kalman.smooth(observed.trace, params.wavelet, variances, params.noise_var, observed.weights)
         return chain, (statistics(observed, chain.spikes, mean, lags), expected.mean, expected.probability)
 
     def iteration(carry: tuple, now: tuple[Array, ...]) -> tuple[tuple, None]:
@@ -174,12 +155,10 @@ def _fit(
 
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(simulate, key, chain, start)[1])
     plan = (jnp.arange(iterations), jnp.array(schedule.sweeps), jnp.array(schedule.step_sizes))
-    (_, params, _, (signal, probability)), _ = lax.scan(
-        iteration, (chain, start, nothing[0], nothing[1:]), plan
-    )
+    (_, params, _, (signal, probability)), _ = lax.scan(iteration, (chain, start, nothing[0], nothing[1:]), plan)
     status = scaling.outcome(jnp.where(status == 0, trace_status, status), signal, *params)
     result = scaling.in_units(params, 1 / unit, 1 / tap_unit), signal * unit / tap_unit, probability
-    return EMFit(*arrays.nan_where(failed(status), result), status)
+    return EMFit(*arrays.with_status(status, *result))
 
 
 def _toward(old: Any, new: Any, share: Array) -> Any:
@@ -188,13 +167,7 @@ def _toward(old: Any, new: Any, share: Array) -> Any:
 
 @partial(jax.jit, static_argnums=(4, 5, 6))
 def _fit_batch(
-    key: Array,
-    chain: Chain,
-    observed: Observed,
-    start: Params,
-    schedule: Schedule,
-    sampler: str,
-    fixed: frozenset,
+    key: Array, chain: Chain, observed: Observed, start: Params, schedule: Schedule, sampler: str, fixed: frozenset
 ) -> EMFit:
     width = sweeps.chunk_width(sampler, chain.signal.shape[-1], start.wavelet.shape[-1])
     return batching.broadcast_call(

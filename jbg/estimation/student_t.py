@@ -18,7 +18,6 @@ from jbg.estimation import m_step, scaling
 from jbg.inference import banded, kalman, problem
 from jbg.inference.problem import Observed
 from jbg.model import StudentParams, checked_params, with_ranks
-from jbg.status import failed
 
 MOST_ALPHA = 1.0
 LEAST_BETA = 1e-4
@@ -66,9 +65,7 @@ def fit(
 def step(state: State, observed: Observed, fixed: Collection[str] = ()) -> State:
     """One exact EM step within the bounds. It never lowers `objective`."""
     params = state.params
-    smoothed = kalman.smooth(
-        observed.trace, params.wavelet, state.variances, params.noise_var, observed.weights
-    )
+    smoothed = kalman.smooth(observed.trace, params.wavelet, state.variances, params.noise_var, observed.weights)
     stats = m_step.regression(observed, smoothed.mean, smoothed.lag_covariance)
     wavelet, noise_var = m_step.maximise(stats, params.wavelet, params.noise_var, fixed)
     variances = (smoothed.mean**2 + smoothed.variance + 2 * params.beta) / (2 * params.alpha + 3)  # eq. (14)
@@ -81,9 +78,7 @@ def objective(state: State, observed: Observed) -> Array:
     """ln p(trace, variances), which equation (12) raises."""
     (wavelet, alpha, beta, noise_var), variances = state
     prior = alpha * jnp.log(beta) - gammaln(alpha) - (alpha + 1) * jnp.log(variances) - beta / variances
-    return kalman.log_likelihood(observed.trace, wavelet, variances, noise_var, observed.weights) + jnp.sum(
-        prior
-    )
+    return kalman.log_likelihood(observed.trace, wavelet, variances, noise_var, observed.weights) + jnp.sum(prior)
 
 
 def iterate(observed: Observed, params: StudentParams, steps: int, fixed: Collection[str] = ()) -> State:
@@ -141,15 +136,10 @@ def _inverse_gamma(
     return alpha, best_beta(alpha)
 
 
-def _fit(
-    taps: int, steps: int, fixed: frozenset[str], observed: Observed, start: StudentParams | None
-) -> StudentFit:
+def _fit(taps: int, steps: int, fixed: frozenset[str], observed: Observed, start: StudentParams | None) -> StudentFit:
     observed, unit, status = scaling.to_unit_size(observed)
     if start is None:
-        tap_unit, params = (
-            jnp.ones_like(unit),
-            start_from(most_energetic_window(observed.trace, taps), observed),
-        )
+        tap_unit, params = (jnp.ones_like(unit), start_from(most_energetic_window(observed.trace, taps), observed))
     else:
         tap_unit = arrays.unit_of(jnp.max(jnp.abs(start.wavelet)))
         params = scaling.in_units(start, unit, tap_unit)
@@ -158,18 +148,12 @@ def _fit(
     if steps and not fixed & {"wavelet", "beta"}:
         tap_unit = jnp.ones_like(unit)  # the wavelet has unit energy now
     status, signal_unit = scaling.outcome(status, signal, *params), unit / tap_unit
-    result = (
-        scaling.in_units(params, 1 / unit, 1 / tap_unit),
-        variances * signal_unit**2,
-        signal * signal_unit,
-    )
-    return StudentFit(*arrays.nan_where(failed(status), result), status)
+    result = (scaling.in_units(params, 1 / unit, 1 / tap_unit), variances * signal_unit**2, signal * signal_unit)
+    return StudentFit(*arrays.with_status(status, *result))
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
-def _fit_batch(
-    observed: Observed, start: StudentParams | None, taps: int, steps: int, fixed: frozenset
-) -> StudentFit:
+def _fit_batch(observed: Observed, start: StudentParams | None, taps: int, steps: int, fixed: frozenset) -> StudentFit:
     width = banded.chunk_width(observed.trace.shape[-1] + taps, taps)
     return batching.broadcast_call(
         batching.rows(partial(_fit, taps, steps, fixed), width),

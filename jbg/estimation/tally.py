@@ -48,10 +48,7 @@ def _arrivals(signal: Array, wavelet: Array, always_join: bool) -> Arrivals:
 
     Under a rough wavelet, adjacent spikes are told apart easily, and are not joined unless asked.
     """
-    likeness = [
-        jnp.sum(wavelet[lag:] * wavelet[: max(len(wavelet) - lag, 0)])
-        for lag in range(2 * ARRIVAL_SPREAD + 1)
-    ]
+    likeness = [jnp.sum(wavelet[lag:] * wavelet[: max(len(wavelet) - lag, 0)]) for lag in range(2 * ARRIVAL_SPREAD + 1)]
     lags = range(-ARRIVAL_SPREAD, ARRIVAL_SPREAD + 1)
     join = always_join | (likeness[1] > 0.5)
     padded = arrays.pad(jnp.where(join, signal, 0), ARRIVAL_SPREAD, ARRIVAL_SPREAD)
@@ -61,9 +58,5 @@ def _arrivals(signal: Array, wavelet: Array, always_join: bool) -> Arrivals:
         leads &= (jnp.abs(signal) > jnp.abs(near[-lag])) & (jnp.abs(signal) >= jnp.abs(near[lag]))
     energy = sum((1 + (i != j)) * likeness[j - i] * near[i] * near[j] for i in lags for j in lags if i <= j)
     energy = jnp.where(leads, jnp.maximum(energy, 0), 0)
-    offset = arrays.divide(
-        sum(lag * jnp.abs(near[lag]) for lag in lags) * leads, sum(map(jnp.abs, near.values()))
-    )
-    return Arrivals(
-        leads.astype(signal.dtype), jnp.sign(signal) * jnp.sqrt(energy), energy, offset, offset * offset
-    )
+    offset = arrays.divide(sum(lag * jnp.abs(near[lag]) for lag in lags) * leads, sum(map(jnp.abs, near.values())))
+    return Arrivals(leads.astype(signal.dtype), jnp.sign(signal) * jnp.sqrt(energy), energy, offset, offset * offset)

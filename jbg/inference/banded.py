@@ -54,7 +54,7 @@ def innovations(
     def run(ring: Array, first: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array, Array]:
         twice = jnp.concatenate([ring, ring])
 
-        def step(carry: tuple[Array, ...], now: tuple[Array, ...]) -> tuple[tuple[Array, ...], tuple]:
+        def step(carry: tuple, now: tuple[Array, ...]) -> tuple:
             (covariance, mean, slot), (sample, noise, seen, entering) = carry, now
             g = lax.optimization_barrier(lax.dynamic_slice_in_dim(twice, size - slot, size))
             link = lax.optimization_barrier(_times(covariance, g))
@@ -67,11 +67,7 @@ def innovations(
             free = (slot + taps) % size
             here = (jnp.arange(size) == free)[:, None]
             covariance = _with_row(covariance - link[:, None] * link, jnp.where(here, entering, 0), free)
-            return (covariance, jnp.where(here, 0, mean), _next(slot, size)), (
-                innovation,
-                spread,
-                state[::-1],
-            )
+            return (covariance, jnp.where(here, 0, mean), _next(slot, size)), (innovation, spread, state[::-1])
 
         covariance = jnp.eye(size, dtype=ring.dtype)[..., None] * first
         return lax.scan(step, (covariance, jnp.zeros_like(ring), jnp.int32(0)), inputs)[1]
@@ -91,7 +87,7 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array) ->
     def run(ring: Array, inputs: tuple[Array, ...]) -> Pivots:
         twice = jnp.concatenate([ring, ring])
 
-        def step(carry: tuple[Array, ...], now: tuple[Array, ...]) -> tuple[tuple[Array, ...], Pivots]:
+        def step(carry: tuple, now: tuple[Array, ...]) -> tuple:
             (matrix, right, slot), (weight, weighted, variance) = carry, now
             g = lax.optimization_barrier(lax.dynamic_slice_in_dim(twice, size - slot, size))
             keep = (jnp.arange(size) != slot).astype(g.dtype)[:, None]
@@ -117,7 +113,7 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
     """
     sites, size, width = pivots.c.shape
 
-    def step(carry: tuple[Array, ...], now: tuple[Pivots, Array, Flips | None]) -> tuple[tuple, Marginals]:
+    def step(carry: tuple, now: tuple[Pivots, Array, Flips | None]) -> tuple[tuple, Marginals]:
         (covariance, mean, slot), ((d, z, c), v, flip) = carry, now
         h = lax.optimization_barrier(_times(covariance, c))
         a, b = _inner(h, c), z - _inner(mean, c)
@@ -135,9 +131,7 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
             mean = mean - pull * b
             h, a, b = h / slack, a / slack, b / slack
         here = (jnp.arange(size) == slot)[:, None]
-        row, mean = lax.optimization_barrier(
-            (jnp.where(here, t + t * t * a, -t * h), jnp.where(here, t * b, mean))
-        )
+        row, mean = lax.optimization_barrier((jnp.where(here, t + t * t * a, -t * h), jnp.where(here, t * b, mean)))
         covariance = _with_row(covariance, row, slot)
         in_order = lax.dynamic_slice_in_dim(jnp.concatenate([row, row]) if lags > 1 else row, slot, lags)
         return (covariance, mean, _previous(slot, size)), Marginals(at(mean, slot), in_order, gain)

@@ -51,9 +51,7 @@ def sample(
     return _sample(checks.keys(key), start, observed, params, sampler, sweeps, burn_in, cooling)
 
 
-def sweep(
-    key: Array, chain: Chain, observed: Observed, params: Params, sampler: str
-) -> tuple[Chain, Expected]:
+def sweep(key: Array, chain: Chain, observed: Observed, params: Params, sampler: str) -> tuple[Chain, Expected]:
     """One sweep for one replicate, on arrays already checked: the step that stochastic EM repeats."""
 
     def kernel(key: Array, *args: Any) -> tuple[Chain, Expected]:
@@ -93,14 +91,7 @@ def input_status(observed: Observed, params: Params) -> Array:
 
 
 def _run(
-    sampler: str,
-    count: int,
-    burn_in: int,
-    cooling: int,
-    key: Array,
-    chain: Chain,
-    observed: Observed,
-    params: Params,
+    sampler: str, count: int, burn_in: int, cooling: int, key: Array, chain: Chain, observed: Observed, params: Params
 ) -> Sampled:
     seed, status = streams.seed_of(key), input_status(observed, params)
     observed = problem.without_missing(observed)
@@ -127,15 +118,11 @@ def _run(
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6, 7))
-def _sample(
-    key: Array, start: Chain, observed: Observed, params: Params, sampler: str, *lengths: int
-) -> Sampled:
+def _sample(key: Array, start: Chain, observed: Observed, params: Params, sampler: str, *lengths: Any) -> Sampled:
     return _call(partial(_run, sampler, *lengths), sampler, key, start, observed, params)
 
 
-def _call(
-    kernel: batching.Kernel, sampler: str, key: Array, start: Chain, observed: Observed, params: Params
-) -> Any:
+def _call(kernel: batching.Kernel, sampler: str, key: Array, start: Chain, observed: Observed, params: Params) -> Any:
     width = sweeps.chunk_width(sampler, start.signal.shape[-1], params.wavelet.shape[-1])
     return batching.broadcast_call(
         batching.lanes(kernel, width),

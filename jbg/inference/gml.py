@@ -48,17 +48,13 @@ def local_search(trace: Any, params: Params, spikes: Any = False, weights: Any =
     """Flip spikes, and swap them with sites nearby, from `spikes` (none by default) until nothing gains."""
     observed = problem.checked_observed(trace, weights)
     params = checked_params(params, observed.trace)
-    return _search_batch(
-        observed, problem.checked_sites("spikes", spikes, observed, params.wavelet) != 0, params
-    )
+    return _search_batch(observed, problem.checked_sites("spikes", spikes, observed, params.wavelet) != 0, params)
 
 
 @jax.jit
 def _log_joint(observed: Observed, spikes: Array, params: Params) -> Array:
     variances = jnp.where(spikes, params.spike_var[..., None], params.background_var[..., None])
-    likelihood = kalman.log_likelihood(
-        observed.trace, params.wavelet, variances, params.noise_var, observed.weights
-    )
+    likelihood = kalman.log_likelihood(observed.trace, params.wavelet, variances, params.noise_var, observed.weights)
     return likelihood + log_prior(jnp.sum(spikes, -1, dtype=likelihood.dtype), spikes.shape[-1], params.rate)
 
 
@@ -68,9 +64,7 @@ _PATIENCE = 8  # rounds without gain: each tries other window edges and another 
 def _search(observed: Observed, spikes: Array, params: Params) -> Support:
     status = gibbs.input_status(observed, params)
     observed = problem.without_missing(observed)
-    params = params._replace(
-        noise_var=jnp.maximum(params.noise_var, gibbs.sampler_floor(params, "collapsed"))
-    )
+    params = params._replace(noise_var=jnp.maximum(params.noise_var, gibbs.sampler_floor(params, "collapsed")))
     trace, weights, wavelet, unit = problem.normalise(observed, params.wavelet, params.noise_var)
     reach = len(wavelet) - 1
 
@@ -81,18 +75,9 @@ def _search(observed: Observed, spikes: Array, params: Params) -> Support:
         # Window moves take the background for white noise, so their result is only a proposal.
         signal = jnp.where(spikes, mean(spikes), 0)
         residual = arrays.pad(trace - arrays.convolve(signal, wavelet), reach, reach)
-        precision = arrays.pad(
-            weights / (1 + params.background_var / unit / unit * jnp.sum(wavelet**2)), reach, reach
-        )
-        prior = Prior(
-            jnp.log(params.rate / (1 - params.rate)), params.spike_var / unit / unit, jnp.array(True)
-        )
-        return (
-            sliding.sweep(
-                Rules(), jnp.zeros(2, jnp.uint32), step, signal, residual, precision, wavelet, prior
-            )
-            != 0
-        )
+        precision = arrays.pad(weights / (1 + params.background_var / unit / unit * jnp.sum(wavelet**2)), reach, reach)
+        prior = Prior(jnp.log(params.rate / (1 - params.rate)), params.spike_var / unit / unit, jnp.array(True))
+        return sliding.sweep(Rules(), jnp.zeros(2, jnp.uint32), step, signal, residual, precision, wavelet, prior) != 0
 
     def flipped(_: Array, spikes: Array) -> Array:
         return batching.broadcast_call(
@@ -102,7 +87,7 @@ def _search(observed: Observed, spikes: Array, params: Params) -> Support:
             params=with_ranks(params),
         )
 
-    def improve(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def improve(carry: tuple) -> tuple:
         spikes, best, step, idle = carry
         proposal = lax.cond(step % 2 == 0, swapped, flipped, step, spikes)
         value = _log_joint(observed, proposal, params)
@@ -117,7 +102,7 @@ def _search(observed: Observed, spikes: Array, params: Params) -> Support:
     start = (spikes, _log_joint(observed, spikes, params), jnp.int32(0), jnp.int32(0))
     spikes = lax.while_loop(lambda carry: carry[3] < _PATIENCE, improve, start)[0]
     result = mean(spikes) * unit, criterion(observed.trace, spikes, params, observed.weights)
-    return Support(spikes & ~failed(status), *arrays.nan_where(failed(status), result), status)
+    return Support(spikes & ~failed(status), *arrays.with_status(status, *result))
 
 
 @jax.jit

@@ -69,9 +69,7 @@ def _call(kernel: Callable, observed: Observed, wavelet: Array, variances: Array
     return broadcast(batching.lanes(kernel, width), observed, wavelet, variances, noise_var)
 
 
-def broadcast(
-    batched: batching.Kernel, observed: Observed, wavelet: Array, variances: Array, noise_var: Array
-) -> Any:
+def broadcast(batched: batching.Kernel, observed: Observed, wavelet: Array, variances: Array, noise_var: Array) -> Any:
     """Call a batched kernel on checked arguments."""
     return batching.broadcast_call(
         batched,

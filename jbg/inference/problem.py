@@ -65,9 +65,7 @@ def peak_gain(wavelet: Array) -> Array:
     """max |G(ω)|², over the first axis."""
     taps = jnp.arange(len(wavelet), dtype=wavelet.dtype)
     angles = jnp.outer(jnp.linspace(0, jnp.pi, 2 * len(wavelet) + 1, dtype=wavelet.dtype), taps)
-    return jnp.max(
-        arrays.matmul(jnp.cos(angles), wavelet) ** 2 + arrays.matmul(jnp.sin(angles), wavelet) ** 2, 0
-    )
+    return jnp.max(arrays.matmul(jnp.cos(angles), wavelet) ** 2 + arrays.matmul(jnp.sin(angles), wavelet) ** 2, 0)
 
 
 def noise_floor(wavelet: Array, spike_var: Array) -> Array:

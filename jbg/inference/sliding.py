@@ -17,14 +17,7 @@ from jbg.inference.window import ARRIVAL_SPREAD, SITES, SLOTS, Design, Draws, Pr
 
 
 def sweep(
-    rules: Rules,
-    seed: Array,
-    step: Array,
-    signal: Array,
-    residual: Array,
-    weights: Array,
-    wavelet: Array,
-    prior: Prior,
+    rules: Rules, seed: Array, step: Array, signal: Array, residual: Array, weights: Array, wavelet: Array, prior: Prior
 ) -> Array:
     """The signal after every site has been in one window.
 
@@ -49,14 +42,7 @@ def sweep(
 
 
 def _phases(
-    rules: Rules,
-    stride: int,
-    sites: int,
-    design: Design,
-    prior: Prior,
-    whole: Window,
-    draws: Draws,
-    first: Array,
+    rules: Rules, stride: int, sites: int, design: Design, prior: Prior, whole: Window, draws: Draws, first: Array
 ) -> Array:
     span, (phases, count, _) = len(design.by_sample), draws.order.shape
 
@@ -65,7 +51,7 @@ def _phases(
         current = state._replace(blocked=_conflicts(state.signal != 0, rules.min_distance))
 
         def redraw(now: tuple[Array, Draws]) -> tuple[Array, Array]:
-            lengths = Window(SITES, SITES, span, span)  # type: ignore[arg-type]
+            lengths = Window(SITES, SITES, span, span)
             cut = partial(lax.dynamic_slice_in_dim, start_index=now[0], allow_negative_indices=False)
             part = jax.tree.map(lambda values, length: cut(values, slice_size=length), current, lengths)
             return lax.cond(
@@ -82,9 +68,7 @@ def _phases(
 
         inputs = (start + stride * jnp.arange(count, dtype=jnp.int32), draws)
         signal, residual = lax.map(redraw, inputs) if batching.on_cpu() else jax.vmap(redraw)(inputs)
-        return state._replace(
-            signal=written(state.signal, signal), residual=written(state.residual, residual)
-        ), None
+        return state._replace(signal=written(state.signal, signal), residual=written(state.residual, residual)), None
 
     return lax.scan(phase, whole, (first + SITES * jnp.arange(phases, dtype=jnp.int32), draws))[0].signal
 

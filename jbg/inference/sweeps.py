@@ -30,9 +30,7 @@ class Expected(NamedTuple):
     probability: Array
 
 
-def collapsed(
-    seed: Array, step: Array, chain: Chain, observed: Observed, params: Params
-) -> tuple[Chain, Expected]:
+def collapsed(seed: Array, step: Array, chain: Chain, observed: Observed, params: Params) -> tuple[Chain, Expected]:
     """M1: draw each indicator given the others, with all the amplitudes integrated out."""
     uniform, _ = streams.draws(seed, step, chain.spikes.shape[:1], observed.trace.dtype)
     return _flip(chain.spikes, observed, params, _logit(uniform))
@@ -48,17 +46,13 @@ def _flip(spikes: Array, observed: Observed, params: Params, least_log_odds: Arr
     variances, others = (site_variances(state, params) / unit / unit for state in (spikes, ~spikes))
     prior_odds = jnp.where(spikes, -1, 1) * _logit(params.rate)
     flips = banded.Flips(others, least_log_odds - prior_odds)
-    mean, lags, gain = banded.substitute(
-        banded.eliminate(trace, weights, wavelet, variances), variances, 1, flips
-    )
+    mean, lags, gain = banded.substitute(banded.eliminate(trace, weights, wavelet, variances), variances, 1, flips)
     probability = jax.nn.sigmoid(jnp.where(spikes, -1, 1) * (gain + prior_odds))
     expected = Expected(mean * unit, (lags[:, 0] + mean * mean) * unit * unit, probability)
     return Chain(expected.mean, spikes ^ (gain > flips.thresholds)), expected
 
 
-def joint(
-    seed: Array, step: Array, chain: Chain, observed: Observed, params: Params
-) -> tuple[Chain, Expected]:
+def joint(seed: Array, step: Array, chain: Chain, observed: Observed, params: Params) -> tuple[Chain, Expected]:
     """M2, equation (7): draw each indicator and amplitude given all the other amplitudes.
 
     Sites L apart share no sample, so a sweep is L vector steps, one for each site index modulo L.
@@ -79,9 +73,7 @@ def joint(
     d = by_colour(arrays.back_project(weights, wavelet * wavelet), 0, blocks)
     uniform, normal = streams.draws(seed, step, (taps, blocks), trace.dtype)
     inputs = (jnp.arange(taps), by_colour(signal, 0, blocks), d, uniform, normal)
-    new, b, p = single_kernel(_visit_colours)(
-        residual, spread, wavelet, spike_var, background_var, params.rate, inputs
-    )
+    new, b, p = single_kernel(_visit_colours)(residual, spread, wavelet, spike_var, background_var, params.rate, inputs)
     t1, t0 = spike_var / (1 + spike_var * d), background_var / (1 + background_var * d)
     t = t0 + p * (t1 - t0)
     square = t + (p * t1 * t1 + (1 - p) * t0 * t0) * b * b
@@ -90,23 +82,15 @@ def joint(
 
 
 def _visit_colours(
-    residual: Array,
-    weights: Array,
-    wavelet: Array,
-    spike_var: Array,
-    background_var: Array,
-    rate: Array,
-    inputs: tuple,
-) -> tuple[Array, Array, Array]:
+    residual: Array, weights: Array, wavelet: Array, spike_var: Array, background_var: Array, rate: Array, inputs: tuple
+) -> tuple[Array, ...]:
     """Each site's new amplitude, its correlation with the data, and its chance of being a spike."""
     taps, width = wavelet.shape
     span, prior_odds = len(residual) - taps + 1, (1 - rate) / rate
 
     def visit(residual: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
         colour, old, d, uniform, normal = now
-        near = lax.dynamic_slice_in_dim(residual, colour, span, allow_negative_indices=False).reshape(
-            -1, taps, width
-        )
+        near = lax.dynamic_slice_in_dim(residual, colour, span, allow_negative_indices=False).reshape(-1, taps, width)
         b = lax.optimization_barrier(
             d * old + functools.reduce(operator.add, (near[:, i] * wavelet[i] for i in range(taps)))
         )

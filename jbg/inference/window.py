@@ -9,7 +9,7 @@ Units make the noise variance 1. With G = HᵀWH and S the spikes, A = G[S, S] +
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -46,10 +46,10 @@ class Window(NamedTuple):
     `blocked` counts the spikes that forbid another at a site.
     """
 
-    signal: Array
-    blocked: Array
-    residual: Array
-    weights: Array
+    signal: Any
+    blocked: Any
+    residual: Any
+    weights: Any
 
 
 class Design(NamedTuple):
@@ -103,10 +103,7 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
         row = arrays.matmul(echo(site), design.by_sample)
         links = lax.dynamic_index_in_dim(slots.solved, site, 1, keepdims=False, allow_negative_indices=False)
         fresh = (
-            row
-            - arrays.matmul(row.at[jnp.maximum(slots.site, 0)].get(mode="promise_in_bounds"), slots.solved)[
-                :SITES
-            ]
+            row - arrays.matmul(row.at[jnp.maximum(slots.site, 0)].get(mode="promise_in_bounds"), slots.solved)[:SITES]
         )
         pivot, b = 1 / prior.spike_var + jnp.maximum(at(slots.energy, site), 0), at(slots.match, site)
         links -= slot_ids == slot
@@ -125,9 +122,7 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
         return energy, match, slots.blocked - conflicts(site), precision * row[SITES : SITES + SLOTS]
 
     def emptied(slots: _Slots, slot: Array, feed: Array) -> Array:
-        return jnp.where(
-            (slot_ids == slot)[:, None], 0, slots.solved - feed[:, None] * at(slots.solved, slot)
-        )
+        return jnp.where((slot_ids == slot)[:, None], 0, slots.solved - feed[:, None] * at(slots.solved, slot))
 
     def chances(slots: _Slots, slot: Array) -> tuple[Array, Array]:
         """The relative posterior of the slot's spike at each site, and of the slot being empty."""
@@ -205,9 +200,7 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
 
     solved = jnp.zeros((SLOTS, len(_padded(signal, draws.normal, signal[0]))), signal.dtype)
     energy = arrays.matmul(window.weights, design.squared)
-    slots = _Slots(
-        placed, solved, energy, arrays.matmul(residual, design.by_sample), window.blocked + (energy == 0)
-    )
+    slots = _Slots(placed, solved, energy, arrays.matmul(residual, design.by_sample), window.blocked + (energy == 0))
     slots = lax.fori_loop(0, count, lambda slot, slots: fill(slots, slot, at(placed, slot)), slots)
     start = (slots, jnp.min(order), jnp.float32(0))
     slots = lax.while_loop(lambda carry: carry[1] < _LAST, visit, start)[0]
@@ -229,5 +222,5 @@ def _first(mask: Array) -> Array:
 def _when(condition: Array, change: Callable[[_Slots], _Slots], slots: _Slots) -> _Slots:
     """A loop of one turn or none: unlike `lax.cond`, it updates the slots in place."""
     return lax.while_loop(
-        lambda carry: carry[0], lambda carry: (False, change(carry[1])), (condition, slots)
+        lambda carry: carry[0], lambda carry: (jnp.array(False), change(carry[1])), (condition, slots)
     )[1]

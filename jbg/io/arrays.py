@@ -29,14 +29,10 @@ def read_npz(path: Path) -> Recording:
     if not zipfile.is_zipfile(path):
         raise ValueError("it is not an NPZ archive, or it is cut short")
     with np.load(path, allow_pickle=False) as archive:
-        arrays = {
-            name: array for name, array in archive.items() if array.size > 1 and array.dtype.kind not in "SU"
-        }
+        arrays = {name: array for name, array in archive.items() if array.size > 1 and array.dtype.kind not in "SU"}
     axis = {}
     for name in [
-        name
-        for name in arrays
-        if name.lower() in ("time", "t") and arrays[name].ndim == 1 and len(arrays) > 1
+        name for name in arrays if name.lower() in ("time", "t") and arrays[name].ndim == 1 and len(arrays) > 1
     ]:
         time = arrays.pop(name).astype(float)
         interval = (time[-1] - time[0]) / (len(time) - 1)
@@ -56,9 +52,7 @@ def read_npz(path: Path) -> Recording:
         for row, signal in zip(result.rows, result.signal, strict=True):
             name = names[row] if names[row] in arrays else names[row].rpartition("[")[0]
             by_array.setdefault(name, []).append(signal[: max(len(traces[row]) - result.first, 0)])
-        with zipfile.ZipFile(
-            path, "w"
-        ) as archive:  # np.savez would take a name like "file" for its own argument
+        with zipfile.ZipFile(path, "w") as archive:  # np.savez would take a name like "file" for its own argument
             for name, rows in by_array.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(
@@ -83,9 +77,7 @@ def read_wav(path: Path) -> Recording:
     def save(path: Path, result: Result) -> None:
         soundfile.write(path, result.signal.T, rate, "FLOAT")
 
-    return Recording(
-        numbered(len(channels)), channels.shape[1], channels.__getitem__, save, 0.0, 1 / rate, "s", 1.0
-    )
+    return Recording(numbered(len(channels)), channels.shape[1], channels.__getitem__, save, 0.0, 1 / rate, "s", 1.0)
 
 
 def _traces(name: str, array: np.ndarray) -> np.ndarray:

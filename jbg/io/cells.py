@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 import charset_normalizer
 
 MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none", "-", "--", "?"}
+MISSING |= {"#div/0!", "#value!", "#num!", "#ref!"}
 _NUMBER = re.compile(r"[-+]?(?:(?:\d[\d.,]*|[.,]\d+)(?:e[-+]?\d+)?|inf(?:inity)?)", re.IGNORECASE)
-_GROUPING = re.compile(r"(?<=\d)[ '’\u00a0\u202f](?=\d{3}(?!\d))")
+_GROUPING = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))")
 _ONLY_DECIMAL = re.compile(
     r"[-+]?(?:0?[.,]\d+|\d{4,}[.,]\d+|\d+[.,](?:\d{0,2}|\d{4,}))(?:e[-+]?\d+)?|.*e.*", re.IGNORECASE
 )
@@ -31,9 +33,7 @@ def rows_of(path: Path) -> tuple[list[Row], str]:
     lines = io.StringIO(str(text).removeprefix("\ufeff").rstrip("\x1a"), newline=None).readlines()
     delimiter = _delimiter([line for line in lines if line.strip()])
     # A lone "" is how a table of one column spells a missing sample.
-    return [
-        row for row in _split(lines, delimiter) if any(row.cells) or lines[row.line - 1].strip() == '""'
-    ], delimiter
+    return [row for row in _split(lines, delimiter) if any(row.cells) or lines[row.line - 1].strip() == '""'], delimiter
 
 
 def is_number(cell: str) -> bool:
@@ -59,7 +59,8 @@ def decimal_mark(cells: Iterable[tuple[int, str]], delimiter: str) -> str:
             doubtful = doubtful or (line, cell)
     if doubtful:
         raise ValueError(
-            f"line {doubtful[0]}: {doubtful[1]!r} may have a decimal mark or a thousands separator; save it with decimal points, commas between columns and no grouping"
+            f"line {doubtful[0]}: {doubtful[1]!r} may have a decimal mark or a thousands separator; "
+            "save it with decimal points, commas between columns and no grouping"
         )
     return "."
 
@@ -69,9 +70,7 @@ def number(cell: str, mark: str) -> float:
         return float("nan")
     whole, found, fraction = _plain(cell).partition(mark)
     grouping = "," if mark == "." else "."
-    if "_" in cell or (
-        grouping in whole and not re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}})+", whole)
-    ):
+    if "_" in cell or (grouping in whole and not re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}})+", whole)):
         raise ValueError(cell)
     return float(whole.replace(grouping, "") + ("." + fraction if found else ""))
 
@@ -98,7 +97,7 @@ def _inert(value: Any) -> Any:
 
 
 def _plain(cell: str) -> str:
-    return _GROUPING.sub("", cell).replace("\u2212", "-")
+    return _GROUPING.sub("", unicodedata.normalize("NFKC", cell)).replace("\u2212", "-")
 
 
 def _split(lines: list[str], delimiter: str) -> list[Row]:
@@ -119,9 +118,7 @@ def _delimiter(lines: list[str]) -> str:
         if divides(delimiter):
             return delimiter
     spaced = [line.split() for line in tail]
-    if 2 * sum(
-        len(cells) > 1 and all(is_number(c) and c[-1] != "," for c in cells) for cells in spaced
-    ) > len(tail):
+    if 2 * sum(len(cells) > 1 and all(is_number(c) and c[-1] != "," for c in cells) for cells in spaced) > len(tail):
         return " "
     # "0,25" is one number if the header has one name, or if some digits after the comma start with 0.
     data = [line.strip() for line in lines if re.match(r"\s*[-+\u2212]?[\d.]+(,|\s*$)", line)]

@@ -111,9 +111,7 @@ def _copy_header(source: Any, target: Any) -> None:
 def _write_traces(file: Any, result: Result) -> None:
     place, length = {row: index for index, row in enumerate(result.rows.tolist())}, len(file.samples)
     for row in range(file.tracecount):
-        file.trace[row] = (
-            in_place(result, place[row], length) if row in place else np.zeros(length, np.float32)
-        )
+        file.trace[row] = in_place(result, place[row], length) if row in place else np.zeros(length, np.float32)
 
 
 def _read_stream(path: Path, kind: str) -> Recording:
@@ -125,6 +123,8 @@ def _read_stream(path: Path, kind: str) -> Recording:
             stream = obspy.read(file, format=kind, check_compression=False)
         except Exception as error:
             raise ValueError(f"it is cut short, or is not {kind} ({error})") from error
+    if kind == "MSEED" and path.stat().st_size % min(trace.stats.mseed.record_length for trace in stream):
+        raise ValueError("it is cut short: its last record is not whole")
     traces = [trace for trace in stream if trace.data.dtype.kind in "iuf"]
     length = max((len(trace) for trace in traces), default=0)
 

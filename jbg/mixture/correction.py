@@ -34,9 +34,7 @@ def invert_limit(params: Params, samples: int | None = None) -> Estimate:
     sampling error, and not only rounding, decides what is ill-conditioned."""
     params = model.checked_params(params)
     exact = 1e-4 / float(jnp.finfo(params.rate.dtype).eps) ** 2
-    return limits.on_params(
-        _inverse, params, exact if samples is None else float(checks.whole("samples", samples))
-    )
+    return limits.on_params(_inverse, params, exact if samples is None else float(checks.whole("samples", samples)))
 
 
 @jax.jit
@@ -65,14 +63,14 @@ def _mismatch(point: Array, target: Array) -> Array:
 def _newton(target: Array) -> tuple[Array, Array]:
     tolerance = 100 * jnp.finfo(target.dtype).eps * (1 + jnp.max(jnp.abs(target), 0))
 
-    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(carry: tuple) -> tuple:
         count, point, done = carry
         value, matrix = roots.jacobian(lambda point: _mismatch(point, target), point)
         move = -roots.solve(matrix, value)
         point = jnp.where(done, point, point + move / jnp.maximum(jnp.max(jnp.abs(move), 0), 1))
         return count + 1, point, done | (jnp.max(jnp.abs(value), 0) < tolerance)
 
-    def unfinished(carry: tuple[Array, ...]) -> Array:
+    def unfinished(carry: tuple) -> Array:
         return jnp.any(~carry[2] & (jnp.max(jnp.abs(carry[1]), 0) < 60)) & (carry[0] < _MOST_STEPS)
 
     return lax.while_loop(unfinished, step, (jnp.int32(0), target, jnp.zeros(target.shape[1:], bool)))[1:]

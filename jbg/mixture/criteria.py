@@ -61,9 +61,7 @@ def _profile(z: Array) -> Array:
     values, log_unit = _scaled(z)
     ascending, count = jnp.sort(values), jnp.arange(z.shape[-1] + 1, dtype=z.dtype)
     # Each class has its own running sum: a difference from the total can round to zero or below.
-    above, below = (
-        arrays.pad(jnp.cumsum(order, -1), 1, 0, -1) for order in (ascending[..., ::-1], ascending)
-    )
+    above, below = (arrays.pad(jnp.cumsum(order, -1), 1, 0, -1) for order in (ascending[..., ::-1], ascending))
     return split_term(count, above) + split_term(count, below)[..., ::-1] + z.shape[-1] * log_unit[..., None]
 
 
@@ -80,12 +78,9 @@ def _log_likelihood(z: Array, params: Params) -> Array:
     batching.batch_shape(z=(z, 1), params=(params, model.RANKS))
     rate, spike_var, noise_var = (value[..., None] for value in params)
     wide, narrow = (
-        -(jnp.square(z / jnp.sqrt(v)) + jnp.log(2 * math.pi * v)) / 2
-        for v in (noise_var + spike_var, noise_var)
+        -(jnp.square(z / jnp.sqrt(v)) + jnp.log(2 * math.pi * v)) / 2 for v in (noise_var + spike_var, noise_var)
     )
     # The weights stay outside the logarithms, so that the derivatives are right at rate 0 too.
-    top = jax.lax.stop_gradient(
-        jnp.maximum(jnp.where(rate > 0, wide, narrow), jnp.where(rate < 1, narrow, wide))
-    )
+    top = jax.lax.stop_gradient(jnp.maximum(jnp.where(rate > 0, wide, narrow), jnp.where(rate < 1, narrow, wide)))
     wide, narrow = (jnp.exp(jnp.minimum(part - top, 40)) for part in (wide, narrow))
     return jnp.sum(top + jnp.log(rate * wide + (1 - rate) * narrow), -1)

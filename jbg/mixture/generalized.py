@@ -71,14 +71,13 @@ def _on_samples(kernel: Any, z: Array, least: int) -> Classified:
 def _classes(values: Array, spikes: Array, count: Array) -> Classes:
     count, rest = count.astype(values.dtype), (len(values) - count).astype(values.dtype)
     above, below = arrays.total(jnp.where(spikes, values, 0)), arrays.total(jnp.where(spikes, 0, values))
-    return Classes(
-        count / len(values), rest / len(values), arrays.divide(above, count), arrays.divide(below, rest)
-    )
+    return Classes(count / len(values), rest / len(values), arrays.divide(above, count), arrays.divide(below, rest))
 
 
 def _result(params: Params, threshold: Array, spikes: Array, unit: Array, status: Array) -> Classified:
     numbers = model.rescaled(params, unit), threshold * unit * unit
-    return Classified(*arrays.nan_where(failed(status), numbers), spikes & ~failed(status), status)
+    params, threshold, status = arrays.with_status(status, *numbers)
+    return Classified(params, threshold, spikes & ~failed(status), status)
 
 
 def _mgml(least: int, z: Array) -> Classified:
@@ -105,7 +104,7 @@ def _gl(least: int, z: Array) -> Classified:
     def count_from(threshold: Array) -> Array:
         return arrays.total((held >= threshold).astype(jnp.int32))
 
-    def alternate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def alternate(carry: tuple) -> tuple:
         threshold, count, heading, moving, exists = carry
         _, proposed, possible = gl_params(_classes(held, held >= threshold, count), unit)
         new_count = count_from(proposed)

@@ -16,7 +16,7 @@ from jbg.core import arrays, checks, roots
 from jbg.core.compiling import single_kernel
 from jbg.mixture import model
 from jbg.mixture.model import Params
-from jbg.status import Status, failed
+from jbg.status import Status
 
 _GRID_SIDE = 10
 _EM_STEPS = 3
@@ -125,9 +125,7 @@ def _is_definite(matrix: list[list[Array]]) -> Array:
 
 
 def _em_step(sums: _Sums) -> Array:
-    return jnp.log(
-        jnp.stack([sums.wide / sums.narrow, sums.wide_power / sums.wide, sums.narrow_power / sums.narrow])
-    )
+    return jnp.log(jnp.stack([sums.wide / sums.narrow, sums.wide_power / sums.wide, sums.narrow_power / sums.narrow]))
 
 
 def _best_of_grid(values: Array) -> Array:
@@ -159,9 +157,7 @@ def _climb(values: Array) -> tuple[Array, _Sums, Array]:
         new = _sums(trial, values)
         taken = ~done & ((new.gain > sums.gain - 16 * eps * (1 + jnp.abs(sums.gain))) | (damping >= 1))
         point, sums = arrays.select(taken, (trial, new), (point, sums))
-        damping = jnp.where(
-            count < _EM_STEPS, 1, jnp.where(taken, damping / 8, jnp.minimum(16 * damping + 1e-6, 1))
-        )
+        damping = jnp.where(count < _EM_STEPS, 1, jnp.where(taken, damping / 8, jnp.minimum(16 * damping + 1e-6, 1)))
 
         def stiffen(_: Array, damping: Array) -> Array:
             return jnp.where(
@@ -170,17 +166,13 @@ def _climb(values: Array) -> tuple[Array, _Sums, Array]:
 
         damping, score = lax.fori_loop(0, 5, stiffen, damping), _score(point, sums)
         move = single_kernel(roots.solve)(single_kernel(_information)(point, sums, damping), score)
-        trial = jnp.where(
-            damping < 1, point + move / jnp.maximum(jnp.max(jnp.abs(move), 0), 1), _em_step(sums)
-        )
+        trial = jnp.where(damping < 1, point + move / jnp.maximum(jnp.max(jnp.abs(move), 0), 1), _em_step(sums))
         # The paper's bound is on the summed gradient in (rate, spike_var, noise_var).
         steepness, smallest = (
             jnp.max(jnp.abs(score), 0),
             jnp.minimum(jnp.exp(point[2]), jax.nn.sigmoid(-jnp.abs(point[0]))),
         )
-        done |= steepness < jnp.maximum(
-            1e-9 * smallest / len(values), 8 * eps * jnp.minimum(sums.wide, sums.narrow)
-        )
+        done |= steepness < jnp.maximum(1e-9 * smallest / len(values), 8 * eps * jnp.minimum(sums.wide, sums.narrow))
         done |= (steepness < 64 * eps) & (count > _EM_STEPS) & (damping < 1e-4)
         done |= (jnp.abs(sums.gain) < flat) & (steepness < 10 * flat)
         return count + 1, trial, point, sums, damping, done
@@ -217,9 +209,7 @@ def _ml(z: Array) -> MLEstimate:
         Params(*(arrays.sqrt(jnp.maximum(v, 0)) for v in errors)),
         sums.gain,
     )
-    params, errors, gain = arrays.select(
-        interior, found, (Params(0, 0, 1), Params(0, 0, math.sqrt(2 / size)), 0)
-    )
+    params, errors, gain = arrays.select(interior, found, (Params(0, 0, 1), Params(0, 0, math.sqrt(2 / size)), 0))
 
     status = arrays.first_status(
         (status != 0, status),
@@ -230,4 +220,4 @@ def _ml(z: Array) -> MLEstimate:
     threshold = jnp.where(interior, jnp.where(interior, threshold, 0) * unit * unit, jnp.inf)
     likelihood = size * (gain - math.log(2 * math.pi * math.e) / 2 - jnp.log(unit))
     numbers = model.rescaled(params, unit), model.rescaled(errors, unit), likelihood, threshold
-    return MLEstimate(*arrays.nan_where(failed(status), numbers), status)
+    return MLEstimate(*arrays.with_status(status, *numbers))

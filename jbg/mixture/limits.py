@@ -51,9 +51,7 @@ def on_params(kernel: batching.Kernel, params: Params, *scalars: Array) -> Any:
 def standardised(params: Params) -> tuple[Params, Array]:
     """The parameters at unit noise variance, or harmless ones if they are not inside Δ, and a status."""
     rate, spike_var, noise_var = params
-    valid = (
-        (rate >= 0) & (rate <= 1) & (spike_var >= 0) & (noise_var > 0) & jnp.isfinite(spike_var + noise_var)
-    )
+    valid = (rate >= 0) & (rate <= 1) & (spike_var >= 0) & (noise_var > 0) & jnp.isfinite(spike_var + noise_var)
     one_gaussian = (rate == 0) | (rate == 1) | (spike_var == 0)
     status = arrays.first_status((~valid, Status.BAD_PARAMETERS), (one_gaussian, Status.NO_SPIKES))
     rate, spike_var, noise_var = arrays.select(status == 0, params, Params(0.1, 100, 1))
@@ -89,11 +87,7 @@ def _mgml_slope(log_threshold: Array, params: Params) -> Array:
     """dL″_∞/dT, over the density of z²."""
     threshold = jnp.exp(log_threshold)
     (_, rest, wide_var, narrow_var), log_rate = tails.divide_at(threshold, params)
-    return (
-        threshold * (1 / narrow_var - 1 / wide_var)
-        - jnp.log(wide_var / narrow_var)
-        - 2 * (jnp.log(rest) - log_rate)
-    )
+    return threshold * (1 / narrow_var - 1 / wide_var) - jnp.log(wide_var / narrow_var) - 2 * (jnp.log(rest) - log_rate)
 
 
 def _gl_slope(log_threshold: Array, given: tuple[Params, Array]) -> Array:
@@ -125,18 +119,14 @@ def _mgml_limit(params: Params) -> Estimate:
     held = lax.stop_gradient(standard)
     grid, rises = _rises(_mgml_slope, held, held)
     # There are at most two minima: the first rise and the last.
-    both = _refined(
-        _mgml_slope, held, grid, jnp.stack([jnp.argmax(rises, 0), _GRID - 2 - jnp.argmax(rises[::-1], 0)])
-    )
+    both = _refined(_mgml_slope, held, grid, jnp.stack([jnp.argmax(rises, 0), _GRID - 2 - jnp.argmax(rises[::-1], 0)]))
     division = tails.divide_at(jnp.exp(both), held)
     depth = division.log_rate + jnp.log(jnp.maximum(-_excess_over_rate(division, model.power(held)), 0))
     root = jnp.where(depth[0] >= depth[1], both[:1], both[1:])
     threshold = jnp.exp(roots.implicit(_mgml_slope, root, standard)[0])
     found = generalized.mgml_params(tails.divide_at(threshold, standard).classes)
     status = arrays.first_status(
-        (status != 0, status),
-        (~jnp.any(rises, 0), Status.ILL_CONDITIONED),
-        (found.rate == 0, Status.NO_SPIKES),
+        (status != 0, status), (~jnp.any(rises, 0), Status.ILL_CONDITIONED), (found.rate == 0, Status.NO_SPIKES)
     )
     return estimate(params, found, threshold, status)
 
@@ -165,4 +155,4 @@ def estimate(given: Params, found: Params, threshold: Array, status: Array) -> E
         threshold * given.noise_var,
     )
     numbers = arrays.select(status == Status.NO_SPIKES, (Params(0, 0, model.power(given)), jnp.inf), numbers)
-    return Estimate(*arrays.nan_where(failed(status), numbers), status)
+    return Estimate(*arrays.with_status(status, *numbers))

@@ -56,9 +56,7 @@ def _sample(key: Array, params: Params, n: int) -> Array:
 def checked_params(params: Params, like: Array | None = None) -> Params:
     if not isinstance(params, Params):
         raise ValueError(f"params must be a jbg.mixture.Params, not {type(params).__name__}")
-    values = [
-        checks.floats(name, value, like=like) for name, value in zip(Params._fields, params, strict=True)
-    ]
+    values = [checks.floats(name, value, like=like) for name, value in zip(Params._fields, params, strict=True)]
     return Params(*(value.astype(jnp.result_type(*values)) for value in values))
 
 
@@ -94,9 +92,7 @@ def squares(z: Array) -> Squares:
     unit = arrays.unit_of(largest)
     values = jnp.square(jnp.where(status == 0, z, 1) * (1 / unit))
     step = arrays.least(lax.stop_gradient(jnp.where(values > 0, values, 4)))
-    return Squares(
-        jnp.where(values > 0, values, jnp.maximum(step / 12, jnp.finfo(z.dtype).tiny)), unit, status
-    )
+    return Squares(jnp.where(values > 0, values, jnp.maximum(step / 12, jnp.finfo(z.dtype).tiny)), unit, status)
 
 
 def rescaled(params: Params, unit: Array) -> Params:

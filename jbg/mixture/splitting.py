@@ -21,7 +21,7 @@ _OCTAVES = 48  # of z² that get bins of their own; anything smaller shares the 
 class Split(NamedTuple):
     """The number of spikes, and the least square among them."""
 
-    count: Array
+    spikes: Array
     cutoff: Array
 
 
@@ -104,11 +104,7 @@ def _network(size: int) -> np.ndarray:
     """Batcher's bitonic network: for each layer, the row that each row is compared with."""
     rows = np.arange(size, dtype=np.int32)
     stages = range(1, (size - 1).bit_length() + 1)
-    masks = [
-        mask
-        for stage in stages
-        for mask in ((1 << stage) - 1, *(1 << bit for bit in range(stage - 2, -1, -1)))
-    ]
+    masks = [mask for stage in stages for mask in ((1 << stage) - 1, *(1 << bit for bit in range(stage - 2, -1, -1)))]
     return np.array([np.where(rows ^ mask < size, rows ^ mask, rows) for mask in masks])
 
 
@@ -116,16 +112,11 @@ def _places(flags: Array, capacity: int) -> Array:
     """Where the ones are, in any order, then places past the end. Packing 32 to a word shortens the running count."""
     bits = jnp.arange(32, dtype=jnp.uint32)[:, None]
     words = arrays.total(arrays.pad(flags, 0, -len(flags) % 32).reshape(32, -1) << bits)
-    through, wanted = (
-        jnp.cumsum(lax.population_count(words).astype(jnp.int32)),
-        jnp.arange(capacity, dtype=jnp.int32),
-    )
+    through, wanted = (jnp.cumsum(lax.population_count(words).astype(jnp.int32)), jnp.arange(capacity, dtype=jnp.int32))
     word = jnp.searchsorted(through, wanted, side="right")
     # The wanted bit is the last that still has enough ones at or above it.
     enough = lax.population_count(words[word] >> bits).astype(jnp.int32) >= through[word] - wanted
-    return jnp.where(
-        word < len(words), (arrays.total(enough.astype(jnp.int32)) - 1) * len(words) + word, len(flags)
-    )
+    return jnp.where(word < len(words), (arrays.total(enough.astype(jnp.int32)) - 1) * len(words) + word, len(flags))
 
 
 def _pruned(column: Array, least: int) -> Split:
@@ -143,23 +134,17 @@ def _pruned(column: Array, least: int) -> Split:
     high, low = edges[:-1, None], np.append(edges[1:-1], info.dtype.type(0))[:, None]
 
     def bin_of(values: Array) -> Array:
-        return jnp.minimum(top - 1 - (lax.bitcast_convert_type(values, whole) >> shift), bins - 1).astype(
-            jnp.int32
-        )
+        return jnp.minimum(top - 1 - (lax.bitcast_convert_type(values, whole) >> shift), bins - 1).astype(jnp.int32)
 
     def floor_of(index: Array) -> Array:
         return jnp.where(
-            index < bins - 1,
-            lax.bitcast_convert_type((top - 1 - index.astype(whole)) << shift, info.dtype),
-            0,
+            index < bins - 1, lax.bitcast_convert_type((top - 1 - index.astype(whole)) << shift, info.dtype), 0
         )
 
     # Summing only what lies above each bin's floor keeps a long float32 sum accurate.
     index = bin_of(values)
     counts = jnp.zeros(bins, jnp.int32).at[index].add(1, mode="promise_in_bounds")[:, None]
-    over = (
-        jnp.zeros(bins, info.dtype).at[index].add(values - floor_of(index), mode="promise_in_bounds")[:, None]
-    )
+    over = jnp.zeros(bins, info.dtype).at[index].add(values - floor_of(index), mode="promise_in_bounds")[:, None]
     sums = counts * low + over
     through, (above, below) = lax.cumsum(counts), _running_sums(sums)
     at_edges = jnp.where(through < size, _excess(size, through, above, below), 0)
@@ -168,9 +153,7 @@ def _pruned(column: Array, least: int) -> Split:
     # The corner: as many as can be at the bin's ceiling, and the others at its floor.
     raised = over / (high - low)
     before = through - counts
-    corner = _excess(
-        size, before + raised, arrays.pad(above, 1, -1) + raised * high, below + (counts - raised) * low
-    )
+    corner = _excess(size, before + raised, arrays.pad(above, 1, -1) + raised * high, below + (counts - raised) * low)
     bound = jnp.minimum(corner, jnp.minimum(at_edges, arrays.pad(at_edges, 1, -1)))
     outermost = (before == 0) | (through == size)
     kept = (counts > 0) & (outermost | ~(bound > reached + 16 * info.eps * jnp.abs(reached)))
@@ -182,13 +165,8 @@ def _pruned(column: Array, least: int) -> Split:
         own_above, own_below = _running_sums(descending)
         rest_above, rest_below = _running_sums(jnp.where(kept, 0, sums))
         home = bin_of(descending[:, 0])
-        count = (
-            lax.cumsum(jnp.where(kept, 0, counts))[home]
-            + jnp.arange(1, capacity + 1, dtype=jnp.int32)[:, None]
-        )
-        return _choose(
-            size, least, descending, count, own_above + rest_above[home], own_below + rest_below[home]
-        )
+        count = lax.cumsum(jnp.where(kept, 0, counts))[home] + jnp.arange(1, capacity + 1, dtype=jnp.int32)[:, None]
+        return _choose(size, least, descending, count, own_above + rest_above[home], own_below + rest_below[home])
 
     fits = jnp.sum(jnp.where(kept, counts, 0)) <= capacity
     return lax.cond(fits, among_kept, functools.partial(_among_all, least=least), column)

@@ -20,15 +20,8 @@ class Division(NamedTuple):
 
 def divide_at(threshold: Array, params: Params) -> Division:
     weight, wide_var, narrow_var = params.rate, params.noise_var + params.spike_var, params.noise_var
-    both = _gaussian(
-        jnp.stack(jnp.broadcast_arrays(threshold / (2 * wide_var), threshold / (2 * narrow_var)))
-    )
-    (
-        (log_wide, log_narrow),
-        (wide_above, narrow_above),
-        (wide_share, narrow_share),
-        (wide_below, narrow_below),
-    ) = both
+    both = _gaussian(jnp.stack(jnp.broadcast_arrays(threshold / (2 * wide_var), threshold / (2 * narrow_var))))
+    ((log_wide, log_narrow), (wide_above, narrow_above), (wide_share, narrow_share), (wide_below, narrow_below)) = both
     # The narrow tail relative to the wide one, which is never the lighter.
     from_narrow = (1 - weight) * jnp.exp(log_narrow - log_wide)
     mass = jnp.maximum(weight + from_narrow, jnp.finfo(from_narrow.dtype).tiny ** 0.5)
@@ -49,9 +42,7 @@ def _gaussian(x: Array) -> tuple[Array, Array, Array, Array]:
     scaled, edge = _erfcx(root), 2 / math.sqrt(math.pi) * root
     small = jnp.minimum(x, 0.5)
     # Its series, where the closed form would cancel.
-    series = lax.fori_loop(
-        0, 13, lambda k, series: 1 + series * small / (14.5 - k).astype(x.dtype), jnp.ones_like(x)
-    )
+    series = lax.fori_loop(0, 13, lambda k, series: 1 + series * small / (14.5 - k).astype(x.dtype), jnp.ones_like(x))
     below = jnp.where(x < 0.5, edge * jnp.exp(-small) * small / 1.5 * series, erf(root) - edge * jnp.exp(-x))
     return jnp.log(scaled) - x, 1 + edge / scaled, erf(root), below
 

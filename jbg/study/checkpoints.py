@@ -34,11 +34,7 @@ def record_of(key_data: np.ndarray, settings: Mapping[str, Any]) -> dict[str, An
         "settings": settings,
         "precision": jax.dtypes.canonicalize_dtype(float).name,
         "versions": {"jbg": jbg.__version__, "jax": jax.__version__, "numpy": np.__version__},
-        "device": {
-            "kind": jax.devices()[0].device_kind,
-            "count": jax.device_count(),
-            "processes": jax.process_count(),
-        },
+        "device": {"kind": jax.devices()[0].device_kind, "count": jax.device_count(), "processes": jax.process_count()},
     }
 
 
@@ -76,7 +72,5 @@ def require_same(path: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> 
             raise ValueError(f"checkpoint {path} has another {name}: {was!r}, not {now!r}")
     if stored["function"] != wanted["function"]:
         made = (stored["versions"], stored["device"]["kind"])
-        context = (
-            "" if made == (wanted["versions"], wanted["device"]["kind"]) else f"; it was made with {made}"
-        )
+        context = "" if made == (wanted["versions"], wanted["device"]["kind"]) else f"; it was made with {made}"
         raise ValueError(f"checkpoint {path} has another function, or another setting inside it{context}")

@@ -24,7 +24,7 @@ class Program:
 
     def __init__(
         self, replicate_fn: Callable[[Array], Any], key: Array, replicates: int, chunk_size: int | None
-    ):
+    ) -> None:
         self._one, self._impl = _jitted(replicate_fn), jax.random.key_impl(key)
         self.key_data = np.asarray(jax.random.key_data(key))
         self._devices = tuple(jax.devices())
@@ -33,9 +33,7 @@ class Program:
         self._is_key = [jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in leaves.values()]
         self.leaves = {name: jax.eval_shape(_plain, leaf) for name, leaf in leaves.items()}
         count = len(self._devices)
-        self._share = min(
-            -(-replicates // count), -(-chunk_size // count) if chunk_size else _fitting_share(traced)
-        )
+        self._share = min(-(-replicates // count), -(-chunk_size // count) if chunk_size else _fitting_share(traced))
 
     def chunks(self, start: int, stop: int) -> Iterator[dict[str, np.ndarray]]:
         """The results of replicates `start` to `stop`, a chunk at a time, on every process."""
@@ -43,26 +41,19 @@ class Program:
         pending: list[tuple[int, list[Array]]] = []
         for first in range(start, stop, size):
             pending.append(
-                (
-                    first,
-                    _chunk(
-                        self._one, self._impl, self._devices, self._share, self.key_data, np.uint32(first)
-                    ),
-                )
+                (first, _chunk(self._one, self._impl, self._devices, self._share, self.key_data, np.uint32(first)))
             )
             # One chunk stays in flight, so that the devices work while the host stores.
             while len(pending) > (first + size < stop):
                 begin, arrays = pending.pop(0)
-                yield {
-                    name: np.asarray(array)[: stop - begin]
-                    for name, array in zip(self.leaves, arrays, strict=True)
-                }
+                yield {name: np.asarray(array)[: stop - begin] for name, array in zip(self.leaves, arrays, strict=True)}
 
     def tree(self, arrays: dict[str, np.ndarray]) -> Any:
         """Named arrays, back in the shape that the replicate function gave them."""
         pairs = zip((arrays[name] for name in self.leaves), self._is_key, strict=True)
-        return self._structure.unflatten(
-            jax.random.wrap_key_data(a, impl=self._impl) if is_key else a for a, is_key in pairs
+        return jax.tree.unflatten(
+            self._structure,
+            [jax.random.wrap_key_data(jnp.asarray(a), impl=self._impl) if is_key else a for a, is_key in pairs],
         )
 
     def fingerprint(self) -> str:
@@ -84,7 +75,7 @@ class Program:
         return traces[0]
 
 
-def _jitted(function: Callable) -> Callable:
+def _jitted(function: Callable) -> Any:
     """The same object for the same function, so that a second study of it compiles nothing."""
     return _cached_jit(function) if isinstance(function, Hashable) else jax.jit(lambda key: function(key))
 
@@ -93,9 +84,7 @@ _cached_jit = functools.lru_cache(16)(jax.jit)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _chunk(
-    one: Callable, impl: Any, devices: tuple, share: int, key_data: Array, first: Array
-) -> list[Array]:
+def _chunk(one: Callable, impl: Any, devices: tuple, share: int, key_data: Array, first: Array) -> list[Array]:
     def on_device(key_data: Array, indices: Array) -> list[Array]:
         keys = batching.fold_in_each(jax.random.wrap_key_data(key_data[0], impl=impl), indices)
         return [_plain(leaf) for leaf in jax.tree.leaves(jax.vmap(one)(keys))]

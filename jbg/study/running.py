@@ -80,15 +80,11 @@ def sweep(
         settings = dict(zip(grid, values, strict=True))
         file = None if checkpoint is None else Path(checkpoint) / f"{index}.npz"
         true = truth(**settings) if callable(truth) else truth
-        summaries.append(
-            summarize(replicate_fn, key, replicates, chunk_size, file, settings=settings, truth=true)
-        )
+        summaries.append(summarize(replicate_fn, key, replicates, chunk_size, file, settings=settings, truth=true))
     return summaries
 
 
-def _program(
-    function: Callable, key: Array, replicates: int, chunk_size: int | None, settings: Any
-) -> Program:
+def _program(function: Callable, key: Array, replicates: int, chunk_size: int | None, settings: Any) -> Program:
     key = checks.keys(key)
     if key.shape:
         raise ValueError(f"key must be a single key, but has shape {key.shape}")
@@ -100,21 +96,12 @@ def _program(
 
 
 def _drive(
-    program: Program,
-    keeper: Stack | Moments,
-    replicates: int,
-    checkpoint: Any,
-    settings: Mapping,
-    truth: Mapping,
+    program: Program, keeper: Stack | Moments, replicates: int, checkpoint: Any, settings: Mapping, truth: Mapping
 ) -> dict[str, Any]:
     """Feed the keeper every replicate that the checkpoint lacks. Returns the study's record."""
     record = checkpoints.record_of(program.key_data, settings)
     record |= {"kind": keeper.kind, "truth": {name: value.tolist() for name, value in sorted(truth.items())}}
-    path, done, leader = (
-        None if checkpoint is None else checkpoints.file_of(checkpoint),
-        0,
-        jax.process_index() == 0,
-    )
+    path, done, leader = (None if checkpoint is None else checkpoints.file_of(checkpoint), 0, jax.process_index() == 0)
     if path is not None:
         record["function"] = program.fingerprint()
         done = _resume(path, record, keeper, replicates)

@@ -48,11 +48,7 @@ class Stack:
 
     def restore(self, state: Arrays) -> None:
         self.add(
-            0,
-            {
-                name: values[: len(self.arrays[name])].view(self.arrays[name].dtype)
-                for name, values in state.items()
-            },
+            0, {name: values[: len(self.arrays[name])].view(self.arrays[name].dtype) for name, values in state.items()}
         )
 
 
@@ -75,17 +71,14 @@ class Moments:
                 raise ValueError(f"truth names {ending!r}, but the results are {', '.join(values)}")
         longest_first = sorted(truth, key=len, reverse=True)
         self._truth = {
-            name: next((truth[end] for end in longest_first if _ends_with(name, end)), np.nan)
-            for name in values
+            name: next((truth[end] for end in longest_first if _ends_with(name, end)), np.nan) for name in values
         }
         self._state = {name: np.zeros((5, *leaves[name].shape)) for name in values}
         self._state |= {name: np.zeros((2, 0), np.int64) for name in self._statuses}
 
     def add(self, done: int, chunk: Arrays) -> None:
         for name in self._statuses:
-            codes, counts = np.hstack(
-                [self._state[name], np.stack(np.unique(chunk[name], return_counts=True))]
-            )
+            codes, counts = np.hstack([self._state[name], np.stack(np.unique(chunk[name], return_counts=True))])
             codes, place = np.unique(codes, return_inverse=True)
             self._state[name] = np.stack([codes, np.bincount(place, counts)]).astype(np.int64)
         for name, truth in self._truth.items():
@@ -112,8 +105,7 @@ class Moments:
             statistics[name] = Statistic(count.astype(int), mean, error, mean - truth, mse, mse_error)
         known = {int(status): status for status in Status}
         statuses = {
-            name: {known.get(code, code): n for code, n in self._state[name].T.tolist()}
-            for name in self._statuses
+            name: {known.get(code, code): n for code, n in self._state[name].T.tolist()} for name in self._statuses
         }
         return Summary(statistics, statuses, record)
 
@@ -148,13 +140,9 @@ def _ends_with(name: str, ending: str) -> bool:
     return f".{name}".endswith(f".{ending}")
 
 
-def _merged(
-    count: np.ndarray, mean: np.ndarray, spread: np.ndarray, values: np.ndarray, kept: np.ndarray
-) -> tuple:
+def _merged(count: np.ndarray, mean: np.ndarray, spread: np.ndarray, values: np.ndarray, kept: np.ndarray) -> tuple:
     """The pairwise update of Chan, Golub and LeVeque."""
     added = kept.sum(0)
     new_mean = np.sum(values, 0, where=kept) / np.maximum(added, 1)
     step, share = np.where(added > 0, new_mean - mean, 0), added / np.maximum(count + added, 1)
-    return mean + step * share, spread + np.sum(
-        (values - new_mean) ** 2, 0, where=kept
-    ) + step**2 * count * share
+    return mean + step * share, spread + np.sum((values - new_mean) ** 2, 0, where=kept) + step**2 * count * share

@@ -32,16 +32,10 @@ def run(tmp_path_factory):
 def table(tmp_path):
     signal = np.zeros((3, 240))
     np.put_along_axis(signal, SAMPLES, AMPLITUDES, 1)
-    traces = [np.convolve(row, jbg.ricker(0.1), "same") for row in signal] + 0.02 * np.random.default_rng(
-        0
-    ).normal(size=signal.shape)
-    columns = {
-        "time_ms": 100 + 4.0 * np.arange(240),
-        "a": traces[0],
-        "=b": traces[1],
-        "c": traces[2],
-        "dead": 0.0,
-    }
+    traces = [np.convolve(row, jbg.ricker(0.1), "same") for row in signal] + 0.02 * np.random.default_rng(0).normal(
+        size=signal.shape
+    )
+    columns = {"time_ms": 100 + 4.0 * np.arange(240), "a": traces[0], "=b": traces[1], "c": traces[2], "dead": 0.0}
     pd.DataFrame(columns).to_csv(tmp_path / "in.csv", index=False)
     return tmp_path / "in.csv"
 
@@ -75,19 +69,7 @@ def test_results_are_in_the_file_s_terms_whatever_the_chunks_and_choices(run, ta
         tmp_path / "b",
     )
     pd.testing.assert_frame_equal(strong_events(tmp_path / "b"), events)
-    run(
-        "deconvolve",
-        table,
-        "--ricker",
-        25,
-        "--traces",
-        "c,1",
-        "--window",
-        "80:",
-        "-o",
-        tmp_path / "b",
-        "--force",
-    )
+    run("deconvolve", table, "--ricker", 25, "--traces", "c,1", "--window", "80:", "-o", tmp_path / "b", "--force")
     assert strong_events(tmp_path / "b")[["trace", "sample"]].values.tolist() == [
         [1, 130],
         [1, 170],

@@ -23,9 +23,7 @@ def test_the_stream_is_threefry():
 
 
 def test_draws_are_uniform_normal_and_unrelated():
-    uniform, normal = map(
-        np.asarray, streams.draws(streams.seed_of(jax.random.key(0)), 3, (100_000,), jnp.float32)
-    )
+    uniform, normal = map(np.asarray, streams.draws(streams.seed_of(jax.random.key(0)), 3, (100_000,), jnp.float32))
     assert stats.kstest(uniform, "uniform").pvalue > 1e-3
     assert stats.kstest(normal, "norm").pvalue > 1e-3
     for left, right in [(uniform, normal), np.split(normal, 2), np.split(normal**2, 2)]:
@@ -36,12 +34,8 @@ def test_draws_are_uniform_normal_and_unrelated():
 def test_array_helpers_equal_numpy(x64, size, taps):
     rng = np.random.default_rng(size)
     values, wavelet = rng.normal(size=size), rng.normal(size=taps)
-    np.testing.assert_allclose(
-        arrays.convolve(values, wavelet), np.convolve(values, wavelet, "valid"), atol=1e-11
-    )
-    np.testing.assert_allclose(
-        arrays.back_project(values, wavelet), np.correlate(values, wavelet, "full"), atol=1e-11
-    )
+    np.testing.assert_allclose(arrays.convolve(values, wavelet), np.convolve(values, wavelet, "valid"), atol=1e-11)
+    np.testing.assert_allclose(arrays.back_project(values, wavelet), np.correlate(values, wavelet, "full"), atol=1e-11)
     np.testing.assert_allclose(arrays.total(jnp.array(values)), values.sum(), atol=1e-9)
     window = np.convolve(values, np.ones(2 * taps + 1))[taps:-taps]
     np.testing.assert_allclose(arrays.moving_sum(jnp.array(values), taps), window, atol=1e-11)
@@ -69,11 +63,7 @@ PARAMS = jbg.Params(G, 0.1, 1.0, 0.0, 0.1)
 @pytest.mark.parametrize(
     "call",
     [
-        lambda y: (
-            kalman.smooth(y, G, 1.0, 1.0),
-            kalman.filter(y[0], G, 1.0, 1.0),
-            direct.fit(y, G, 1.0, 1.0),
-        ),
+        lambda y: (kalman.smooth(y, G, 1.0, 1.0), kalman.filter(y[0], G, 1.0, 1.0), direct.fit(y, G, 1.0, 1.0)),
         lambda y: (gibbs.sample(KEY, y, PARAMS), gml.local_search(y, PARAMS), hybrid.fit(KEY, y, 4)),
         lambda y: (mixture.corrected_mgml(y), mixture.ml(y), mixture.gl(y)),
         lambda y: (jbg.deconvolve(KEY, y, 4, positive=True), jbg.posterior(KEY, y, 4)),

@@ -34,11 +34,7 @@ def test_statistics_equal_dense_algebra(x64):
 
 
 def test_exact_em_on_model_1_never_lowers_the_likelihood(x64):
-    trace, params, history = (
-        np.array([0.1, 1.2, -0.9, 0.5, 0.0, -0.4]),
-        jbg.Params(WAVELET, 0.3, 1.0, 0.02, 0.2),
-        [],
-    )
+    trace, params, history = (np.array([0.1, 1.2, -0.9, 0.5, 0.0, -0.4]), jbg.Params(WAVELET, 0.3, 1.0, 0.02, 0.2), [])
 
     def statistics(spikes, params):
         variances = jnp.where(spikes, params.spike_var, params.background_var)
@@ -49,9 +45,7 @@ def test_exact_em_on_model_1_never_lowers_the_likelihood(x64):
     for _ in range(8):
         supports, logs, *_ = oracles.enumerate_supports(trace, jax.device_get(params))
         history.append(logsumexp(logs))
-        expected = jax.tree.map(
-            lambda leaf, logs=logs: np.tensordot(softmax(logs), leaf, 1), each(supports, params)
-        )
+        expected = jax.tree.map(lambda leaf, logs=logs: np.tensordot(softmax(logs), leaf, 1), each(supports, params))
         params = stochastic_em.maximise(expected, jax.tree.map(jnp.asarray, params))
     assert (np.diff(history) > 0).all()
 
@@ -82,9 +76,7 @@ def test_student_t_is_differentiable_and_keeps_its_bounds(x64):
     found = student_t.fit(1e-9 * trace, 3)
     np.testing.assert_allclose(np.linalg.norm(found.params.wavelet), 1)
     assert found.params.alpha <= 1 and found.params.beta >= 0.999e-4 * np.mean((1e-9 * trace) ** 2)
-    gradient = jax.grad(lambda y: jnp.nansum(student_t.fit(y, 3, steps=4).signal))(
-        np.stack([trace, 0 * trace])
-    )
+    gradient = jax.grad(lambda y: jnp.nansum(student_t.fit(y, 3, steps=4).signal))(np.stack([trace, 0 * trace]))
     assert np.isfinite(gradient).all()
 
 
@@ -99,14 +91,10 @@ def test_the_direct_fit_reaches_em_s_optimum(x64):
     wavelet, noise_var = jax.lax.fori_loop(0, 2000, em_step, start)
     found = direct.fit(trace, start[0], variances, start[1])
     np.testing.assert_allclose([*found.wavelet, found.noise_var], [*wavelet, noise_var], rtol=1e-5)
-    np.testing.assert_allclose(
-        found.log_likelihood, oracles.gaussian(trace, wavelet, variances, noise_var)[0]
-    )
+    np.testing.assert_allclose(found.log_likelihood, oracles.gaussian(trace, wavelet, variances, noise_var)[0])
 
 
-@pytest.mark.parametrize(
-    ("schedule", "sampler"), [("mcem", "joint"), ("sem", "collapsed"), ("saem", "joint")]
-)
+@pytest.mark.parametrize(("schedule", "sampler"), [("mcem", "joint"), ("sem", "collapsed"), ("saem", "joint")])
 def test_stochastic_em_recovers_what_is_not_fixed(schedule, sampler):
     truth = jbg.Params(WAVELET, 0.1, 1.0, 0.0, 0.01)
     traces = jbg.simulate(jax.random.split(KEY, 16), truth, 1000).trace

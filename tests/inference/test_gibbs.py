@@ -42,9 +42,7 @@ def test_one_bad_replicate_leaves_the_others_alone(sampler):
     traces = np.tile(TRACE, (4, 1))
     clean = gibbs.sample(jax.random.key(0), traces, PARAMS._replace(rate=np.full(4, 0.2)), 20, sampler)
     traces[1, 3] = np.inf
-    dirty = gibbs.sample(
-        jax.random.key(0), traces, PARAMS._replace(rate=np.array([0.2, 0.2, 7, 0.2])), 20, sampler
-    )
+    dirty = gibbs.sample(jax.random.key(0), traces, PARAMS._replace(rate=np.array([0.2, 0.2, 7, 0.2])), 20, sampler)
     assert list(dirty.status) == [0, jbg.Status.NOT_FINITE, jbg.Status.BAD_PARAMETERS, 0]
     np.testing.assert_array_equal(dirty.mean[::3], clean.mean[::3])
 
@@ -64,9 +62,7 @@ def test_float32_says_when_it_raised_the_noise():
     assert np.isfinite(found.mean).all()
 
 
-@pytest.mark.parametrize(
-    "option", [{"sampler": "M3"}, {"sweeps": 0}, {"burn_in": 400}, {"weights": np.ones(3)}]
-)
+@pytest.mark.parametrize("option", [{"sampler": "M3"}, {"sweeps": 0}, {"burn_in": 400}, {"weights": np.ones(3)}])
 def test_bad_options_are_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         gibbs.sample(jax.random.key(0), TRACE, PARAMS, **option)

@@ -34,14 +34,10 @@ def test_log_joint_equals_dense_algebra(x64):
 @pytest.mark.parametrize("background_var", [0.0, 1e-3])
 def test_local_search_ends_where_no_flip_or_swap_gains(x64, background_var):
     params = jbg.Params(oracles.ricker(11, 0.15), 0.06, 1.0, background_var, 0.01)
-    traces = np.array(
-        [oracles.spiky(np.random.default_rng(s), params.wavelet, 50, 0.06, 0.1)[0] for s in range(6)]
-    )
+    traces = np.array([oracles.spiky(np.random.default_rng(s), params.wavelet, 50, 0.06, 0.1)[0] for s in range(6)])
     found, one = gml.local_search(traces, params), np.eye(60, dtype=bool)
     for trace, spikes, value in zip(traces, np.asarray(found.spikes), found.criterion, strict=True):
-        swaps = [
-            one[i] | one[j] for i in np.flatnonzero(spikes) for j in range(max(i - 3, 0), min(i + 4, 60))
-        ]
+        swaps = [one[i] | one[j] for i in np.flatnonzero(spikes) for j in range(max(i - 3, 0), min(i + 4, 60))]
         neighbours = spikes ^ np.vstack([one, *(swaps if background_var == 0 else [])])
         np.testing.assert_allclose(gml.criterion(trace, spikes, params), value)
         assert gml.criterion(trace, np.resize(neighbours, (200, 60)), params).min() > value - 1e-9
@@ -50,10 +46,7 @@ def test_local_search_ends_where_no_flip_or_swap_gains(x64, background_var):
 def window_chains(rules, trace, weights, params, chains=48, sweeps=1500):
     reach = len(params.wavelet) - 1
     prior = Prior(jnp.log(params.rate / (1 - params.rate)), jnp.float32(params.spike_var), jnp.array(False))
-    wavelet, precision = (
-        jnp.array(params.wavelet),
-        arrays.pad(jnp.array(weights / params.noise_var), reach, reach),
-    )
+    wavelet, precision = (jnp.array(params.wavelet), arrays.pad(jnp.array(weights / params.noise_var), reach, reach))
 
     def sweep(seed, signal, step):
         residual = arrays.pad(trace - arrays.convolve(signal, wavelet), reach, reach)
@@ -61,9 +54,7 @@ def window_chains(rules, trace, weights, params, chains=48, sweeps=1500):
         return signal, signal
 
     def chain(key):
-        return lax.scan(
-            partial(sweep, streams.seed_of(key)), jnp.zeros(len(trace) + reach), jnp.arange(sweeps)
-        )[1][50:]
+        return lax.scan(partial(sweep, streams.seed_of(key)), jnp.zeros(len(trace) + reach), jnp.arange(sweeps))[1][50:]
 
     return np.asarray(lax.map(chain, jax.random.split(jax.random.key(0), chains)))
 

@@ -44,9 +44,7 @@ def test_filter_conditions_on_the_past(n, taps, wide, tolerance, scale):
     h = oracles.design(wavelet, n)
     root = np.linalg.cholesky((h * variances) @ h.T + noise_var * np.eye(n))
     np.testing.assert_allclose(spreads / scale**2, np.diag(root) ** 2, rtol=tolerance)
-    np.testing.assert_allclose(
-        innovations / scale, np.diag(root) * np.linalg.solve(root, trace), atol=tolerance
-    )
+    np.testing.assert_allclose(innovations / scale, np.diag(root) * np.linalg.solve(root, trace), atol=tolerance)
     for k in range(n):
         mean = oracles.gaussian(trace[: k + 1], wavelet, variances[: k + taps], noise_var)[1]
         np.testing.assert_allclose(means[k] / scale, mean[::-1][:taps], atol=tolerance)
@@ -72,9 +70,7 @@ def test_weights_scale_the_noise_and_nan_is_missing(x64):
     weights = np.random.default_rng(0).choice([0, 0.5, 1, 3], 30)
     likelihood, mean, _ = oracles.gaussian(trace, wavelet, variances, noise_var, weights)
     for y, w in [(trace, weights), (np.where(weights > 0, trace, np.nan), np.where(weights > 0, weights, 1))]:
-        np.testing.assert_allclose(
-            kalman.log_likelihood(y, wavelet, variances, noise_var, w), likelihood, 1e-10
-        )
+        np.testing.assert_allclose(kalman.log_likelihood(y, wavelet, variances, noise_var, w), likelihood, 1e-10)
         np.testing.assert_allclose(kalman.smooth(y, wavelet, variances, noise_var, w).mean, mean, atol=1e-10)
 
 
@@ -87,20 +83,14 @@ def test_likelihood_allows_zero_noise(x64):
 @pytest.mark.parametrize("taps", [3, 12])
 def test_batch_vmap_and_loop_agree(x64, taps):
     args = [np.array(part) for part in zip(*(problem(seed, 20, taps) for seed in range(37)), strict=True)]
-    for function in (
-        kalman.log_likelihood,
-        lambda *a: kalman.smooth(*a).mean,
-        lambda *a: kalman.filter(*a).means,
-    ):
+    for function in (kalman.log_likelihood, lambda *a: kalman.smooth(*a).mean, lambda *a: kalman.filter(*a).means):
         looped = np.array([function(*row) for row in zip(*args, strict=True)])
         np.testing.assert_allclose(function(*args), looped, atol=1e-9)
         np.testing.assert_allclose(jax.vmap(function)(*args), looped, atol=1e-9)
 
 
 def test_grad_nests_with_vmap_either_way(x64):
-    traces, wavelets, variances, _ = (
-        np.array(a) for a in zip(*(problem(s, 15, 3) for s in range(4)), strict=True)
-    )
+    traces, wavelets, variances, _ = (np.array(a) for a in zip(*(problem(s, 15, 3) for s in range(4)), strict=True))
 
     def score(wavelet, trace, variances):
         smoothed = kalman.smooth(trace, wavelet, variances, 0.01)

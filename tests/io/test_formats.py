@@ -24,9 +24,7 @@ def write(path, endian="big"):
     elif path.suffix == ".wav":
         soundfile.write(path, TRACES.T, 500, "FLOAT")
     elif path.suffix in (".mseed", ".sac"):
-        stream = obspy.Stream(
-            [obspy.Trace(row, {"delta": 0.002, "channel": str(i)}) for i, row in enumerate(TRACES)]
-        )
+        stream = obspy.Stream([obspy.Trace(row, {"delta": 0.002, "channel": str(i)}) for i, row in enumerate(TRACES)])
         stream[: 1 if path.suffix == ".sac" else 3].write(str(path), path.suffix[1:].upper())
     else:
         spec = segyio.spec()

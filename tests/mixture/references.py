@@ -77,10 +77,7 @@ def by_sorting(z, least=0):
 
 
 def log_likelihood(z, rate, wide_var, narrow_var):
-    parts = [
-        np.log(w) - (z**2 / v + np.log(2 * np.pi * v)) / 2
-        for w, v in ((rate, wide_var), (1 - rate, narrow_var))
-    ]
+    parts = [np.log(w) - (z**2 / v + np.log(2 * np.pi * v)) / 2 for w, v in ((rate, wide_var), (1 - rate, narrow_var))]
     return np.logaddexp(*parts).sum(-1), np.exp(parts[0] - np.logaddexp(*parts))
 
 
@@ -88,10 +85,7 @@ def grid_and_em(z, steps):
     """The likelihood that plain EM reaches from the best of a 10 x 10 grid."""
     power = np.mean(z**2, -1, keepdims=True)
     rate, share = (np.indices((10, 10)).reshape(2, -1) + 0.5) / 10
-    scores = [
-        log_likelihood(z, r, power * (s + (1 - s) / r), power * s)[0]
-        for r, s in zip(rate, share, strict=True)
-    ]
+    scores = [log_likelihood(z, r, power * (s + (1 - s) / r), power * s)[0] for r, s in zip(rate, share, strict=True)]
     rate, share = (values[np.argmax(scores, 0), None] for values in (rate, share))
     params = rate, power * (share + (1 - share) / rate), power * share
     for _ in range(steps):

@@ -21,27 +21,16 @@ def test_the_three_criteria_are_one(x64):
 
 def test_criterion_and_likelihood_are_the_densities(x64):
     z, spikes = draw(1, 12), np.arange(12) % 3 == 0
-    joint = (
-        stats.norm.logpdf(z, 0, np.sqrt(1 + 100 * spikes)).sum() + stats.bernoulli.logpmf(spikes, 0.1).sum()
-    )
-    np.testing.assert_allclose(
-        mixture.criterion(z, spikes, TRUTH), -2 * joint - 12 * np.log(2 * np.pi), 1e-12
-    )
-    np.testing.assert_allclose(
-        mixture.log_likelihood(z, TRUTH), references.log_likelihood(z, 0.1, 101, 1)[0], 1e-12
-    )
-    np.testing.assert_allclose(
-        mixture.log_likelihood(50 * z, TRUTH._replace(rate=0)), stats.norm.logpdf(50 * z).sum()
-    )
+    joint = stats.norm.logpdf(z, 0, np.sqrt(1 + 100 * spikes)).sum() + stats.bernoulli.logpmf(spikes, 0.1).sum()
+    np.testing.assert_allclose(mixture.criterion(z, spikes, TRUTH), -2 * joint - 12 * np.log(2 * np.pi), 1e-12)
+    np.testing.assert_allclose(mixture.log_likelihood(z, TRUTH), references.log_likelihood(z, 0.1, 101, 1)[0], 1e-12)
+    np.testing.assert_allclose(mixture.log_likelihood(50 * z, TRUTH._replace(rate=0)), stats.norm.logpdf(50 * z).sum())
 
 
 def test_samples_follow_the_mixture():
     z = np.asarray(mixture.sample(jax.random.split(jax.random.key(0), 400), TRUTH, 500))
     assert (
-        stats.kstest(
-            z.ravel(), lambda x: 0.1 * stats.norm.cdf(x, 0, 101**0.5) + 0.9 * stats.norm.cdf(x)
-        ).pvalue
-        > 1e-3
+        stats.kstest(z.ravel(), lambda x: 0.1 * stats.norm.cdf(x, 0, 101**0.5) + 0.9 * stats.norm.cdf(x)).pvalue > 1e-3
     )
     oracles.assert_mean_is(np.mean(z[:, 1:] ** 2 * z[:, :-1] ** 2, 1), 11**2)
 

@@ -140,6 +140,4 @@ def test_batch_vmap_and_loop_agree(x64, estimator):
     z = draw(0, (200, 30))
     batch = np.stack(estimator(z).params)
     np.testing.assert_allclose(np.stack(jax.vmap(estimator)(z).params), batch, rtol=1e-9)
-    np.testing.assert_allclose(
-        np.array([estimator(row).params for row in z[:10]]).T, batch[:, :10], rtol=1e-7
-    )
+    np.testing.assert_allclose(np.array([estimator(row).params for row in z[:10]]).T, batch[:, :10], rtol=1e-7)

@@ -55,16 +55,11 @@ def test_correction_refuses_what_sampling_error_would_swamp():
 @pytest.mark.parametrize("threshold", [1e-4, 0.3, 10.0, 900.0])
 def test_limit_criterion_equals_quadrature(x64, threshold):
     def moment(power, *span):
-        return (
-            2
-            * integrate.quad(lambda z: z**power * stats.norm.pdf(z, 0, [101**0.5, 1]) @ [0.1, 0.9], *span)[0]
-        )
+        return 2 * integrate.quad(lambda z: z**power * stats.norm.pdf(z, 0, [101**0.5, 1]) @ [0.1, 0.9], *span)[0]
 
     spans = [(0, threshold**0.5), (threshold**0.5, 200)]
     expected = sum(moment(0, *span) * np.log(moment(2, *span) / moment(0, *span) ** 3) for span in spans)
-    np.testing.assert_allclose(
-        mixture.limit_criterion(threshold, mixture.Params(0.1, 100, 1)), expected, 1e-8
-    )
+    np.testing.assert_allclose(mixture.limit_criterion(threshold, mixture.Params(0.1, 100, 1)), expected, 1e-8)
 
 
 def test_limits_at_the_edges_of_the_parameter_space(x64):

@@ -31,9 +31,7 @@ def mgml(key, n):
 def test_replicate_i_gets_the_key_folded_with_i(chunk_size):
     found = study.run(normal, KEY, 23, chunk_size)
     for i in (0, 8, 22):
-        chex.assert_trees_all_close(
-            jax.tree.map(lambda leaf, i=i: leaf[i], found), normal(jax.random.fold_in(KEY, i))
-        )
+        chex.assert_trees_all_close(jax.tree.map(lambda leaf, i=i: leaf[i], found), normal(jax.random.fold_in(KEY, i)))
     assert (study.run(lambda key: key, KEY, 23, chunk_size)[5] == jax.random.fold_in(KEY, 5)).all()
 
 
@@ -70,11 +68,7 @@ def test_mgml_matches_an_independent_monte_carlo_study():
     }
     for summary in study.sweep(mgml, KEY, 40_000, {"n": reference}, truth=TRUTH):
         rate, noise_var = summary.statistics["params.rate"], summary.statistics["params.noise_var"]
-        ours = [
-            (rate.mean, rate.mean_error),
-            (rate.mse, rate.mse_error),
-            (noise_var.mean, noise_var.mean_error),
-        ]
+        ours = [(rate.mean, rate.mean_error), (rate.mse, rate.mse_error), (noise_var.mean, noise_var.mean_error)]
         for (value, error), (expected, their_error) in zip(
             ours, reference[summary.record["settings"]["n"]], strict=True
         ):
@@ -85,15 +79,11 @@ def test_a_checkpoint_extends_and_can_be_read_alone(tmp_path):
     path = tmp_path / "deep" / "study.ckpt"
     study.run(normal, KEY, 10, 4, path)
     for replicates in (30, 5):
-        chex.assert_trees_all_equal(
-            study.run(normal, KEY, replicates, 9, path), study.run(normal, KEY, replicates)
-        )
+        chex.assert_trees_all_equal(study.run(normal, KEY, replicates, 9, path), study.run(normal, KEY, replicates))
     record, arrays = study.load(path)
     assert (record["format"], record["done"], arrays["x"].shape) == (1, 30, (30, 2))
     study.summarize(normal, KEY, 10, 4, tmp_path)
-    resumed, whole = (
-        study.summarize(normal, KEY, 30, 4, where).statistics["x"] for where in (tmp_path, None)
-    )
+    resumed, whole = (study.summarize(normal, KEY, 30, 4, where).statistics["x"] for where in (tmp_path, None))
     np.testing.assert_allclose(resumed[:3], whole[:3])
 
 
@@ -134,7 +124,9 @@ if cluster:
     # Gloo would listen on the host name's interface, and JAX has no option for that.
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     address = "127.0.0.1:" + cluster[0]
-    jax.distributed.initialize(address, 2, int(cluster[1]), coordinator_bind_address=address, cluster_detection_method="deactivate")
+    jax.distributed.initialize(
+        address, 2, int(cluster[1]), coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
 from jbg import mixture, study
 def replicate(key):
     z = mixture.sample(key, mixture.Params(np.full(2, 0.1), 100.0, 1.0), 20)
@@ -144,9 +136,7 @@ np.savez(out, *study.run(replicate, jax.random.key(0), int(replicates), 50, chec
 
 
 def start(*args):
-    return subprocess.Popen(
-        [sys.executable, "-c", SCRIPT, *map(str, args)], env=os.environ | {"JAX_PLATFORMS": "cpu"}
-    )
+    return subprocess.Popen([sys.executable, "-c", SCRIPT, *map(str, args)], env=os.environ | {"JAX_PLATFORMS": "cpu"})
 
 
 def finish(*processes):
