@@ -89,12 +89,22 @@ def fit_baseline(residual: Array, weights: Array, taps: int, slow_power: Array) 
     total -= constant * mass
     lag = jnp.arange(-_DRIFT_REACH, _DRIFT_REACH + 1, dtype=residual.dtype)
     kernel = 1 - jnp.abs(lag) / (_DRIFT_REACH + 1)
-    near = arrays.pad(jnp.stack([mass, mass, mass, total, total]), _DRIFT_REACH, _DRIFT_REACH, 2)
-    moments = jnp.stack([kernel, kernel * lag, kernel * lag * lag, kernel, kernel * lag])[:, None]
-    m0, m1, m2, t0, t1 = arrays.correlate(near, moments, 2)
+    kernels = jnp.stack([kernel, kernel * lag, kernel * lag * lag])[:, None]
+
+    def moments(values: Array) -> Array:
+        return arrays.correlate(arrays.pad(values, _DRIFT_REACH, _DRIFT_REACH, 1)[None], kernels, 2)
+
+    m0, m1, m2 = moments(mass)
     m2 += m0 / 100  # keeps the slope finite where one block stands alone
-    level, slope = (arrays.divide(top, m0 * m2 - m1 * m1) for top in (m2 * t0 - m1 * t1, m0 * t1 - m1 * t0))
-    freedom = jnp.sum(arrays.divide(mass * m2, m0 * m2 - m1 * m1)) * jnp.log(1 + jnp.sum(mass))
+    scale = arrays.divide(1, m0 * m2 - m1 * m1)
+
+    def refine(_: Array, line: tuple[Array, Array]) -> tuple[Array, Array]:
+        t0, t1, _ = moments(total - mass * line[0])
+        return line[0] + (m2 * t0 - m1 * t1) * scale, line[1] + (m0 * t1 - m1 * t0) * scale
+
+    # A second pass, on what the first leaves, takes out the bias at bends. It adds a third to the freedom.
+    level, slope = lax.fori_loop(0, 2, refine, (jnp.zeros_like(mass), jnp.zeros_like(mass)))
+    freedom = 4 / 3 * jnp.sum(mass * m2 * scale) * jnp.log(1 + jnp.sum(mass))
     drifts = jnp.sum(level * (2 * total - level * mass)) > freedom * slow_power
 
     # Join the blocks' levels by straight lines.

@@ -118,6 +118,7 @@ def _read_stream(path: Path, kind: str) -> Recording:
     obspy = extras.require("obspy", f"reading {kind}")
     # An open file, because ObsPy takes a name for a URL or a pattern. It only warns of a damaged record.
     with path.open("rb") as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sample spacing")
         warnings.filterwarnings("error", category=extras.require("obspy.io.mseed", "").InternalMSEEDWarning)
         try:
             stream = obspy.read(file, format=kind, check_compression=False)

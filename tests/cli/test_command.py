@@ -110,7 +110,7 @@ def test_mixture_prints_what_the_library_finds(run, tmp_path):
     pd.DataFrame({"[bold]z": z, "zeros": 0.0}).to_csv(tmp_path / "z.csv", index=False)
     first, second = json.loads(run("mixture", tmp_path / "z.csv", "--json"))["columns"]
     for name in ("mgml", "corrected_mgml", "ml"):
-        assert first[name]["rate"] == pytest.approx(getattr(jbg.mixture, name)(z).params.rate, rel=1e-4)
+        assert first[name]["rate"] == pytest.approx(float(getattr(jbg.mixture, name)(z).params.rate), rel=1e-4)
         assert (second[name]["rate"], second[name]["status"]) == (None, "CONSTANT")
     assert f"{first['ml']['rate']:.4g}" in (text := run("mixture", tmp_path / "z.csv")) and "[bold]z" in text
 

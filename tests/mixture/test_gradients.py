@@ -25,7 +25,7 @@ LIMITS = [mixture.mgml_limit, mixture.gl_limit, mixture.invert_limit]
     ],
 )
 def test_criteria_to_second_order(function, args):
-    check_grads(function, args, order=2, eps=1e-6)
+    check_grads(jax.jit(function), args, order=2, eps=1e-6)
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)

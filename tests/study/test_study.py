@@ -95,6 +95,7 @@ def test_format_1_still_opens():
 
 def test_another_study_s_checkpoint_is_refused_and_left_intact(tmp_path):
     def rare(limits):
+        limits = limits.copy()  # JAX remembers an array's precision
         return lambda key, scale: jnp.sum(jax.random.normal(key, (500,)) > limits) * scale
 
     path, limits = tmp_path / "c.npz", np.full(500, 7.0)
