@@ -96,7 +96,7 @@ def deconvolve(
     fit = solve(keys, traces, wavelet)
     if not dispatch.tracing(fit.status):
         fit = _again_in_float64(fit, solve, keys, (traces, wavelet), gather)
-    return jax.device_put(fit)
+    return jax.device_put(fit, may_alias=True)
 
 
 def checked_traces(traces: Any) -> Any:
@@ -162,7 +162,7 @@ def _again_in_float64(fit: Fit, solve: Callable[..., Fit], keys: Array, inputs: 
     keys = jax.random.wrap_key_data(np.asarray(jax.random.key_data(keys))[needed], impl=jax.random.key_impl(keys))
     with jax.enable_x64():
         wide = jax.device_get(solve(keys, *inputs))
-    fit = jax.tree.map(np.array, fit)
+    fit = jax.tree.map(lambda leaf: np.require(leaf, requirements="W"), fit)
     for old, new in zip(jax.tree.leaves(fit), jax.tree.leaves(wide), strict=True):
         old[needed] = new
     return fit

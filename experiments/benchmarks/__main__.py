@@ -13,13 +13,12 @@ from pathlib import Path
 import pandas as pd
 
 from experiments.benchmarks.jobs import JOBS
+from experiments.benchmarks.scaling import MEASURES
 from experiments.benchmarks.worker import one_run
-
-_STUDY_SIZE = (1 << 21, 70)
 
 
 def main() -> None:
-    names = [*JOBS, "study", "study on one core"]
+    names = [*JOBS, *MEASURES]
     parser = argparse.ArgumentParser("python -m experiments.benchmarks", description=__doc__)
     parser.add_argument("jobs", nargs="*", default=names, help=f"any of: {', '.join(names)}")
     parser.add_argument("--dtype", nargs="+", choices=["float32", "float64"], default=["float32", "float64"])
@@ -28,7 +27,7 @@ def main() -> None:
     options, rows = parser.parse_args(), []
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for name in options.jobs:
-        sizes = JOBS[name][1] if name in JOBS else [_STUDY_SIZE]
+        sizes = (JOBS | MEASURES)[name][1]
         for size in sizes[: 1 if options.headline else None]:
             for dtype in options.dtype:
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:

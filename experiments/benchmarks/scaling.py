@@ -1,5 +1,6 @@
-"""How the time of a study grows with cores, and how it compares with a bare loop over jit(vmap)."""
+"""A study against a bare loop over jit(vmap), and the memory that the largest jobs take."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -7,16 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments.benchmarks.timing import timed
+import jbg
+from experiments.benchmarks.timing import peak_mb, timed
 from jbg import mixture, study
 
 
-def replicate(key: jax.Array) -> Any:
-    return mixture.mgml(mixture.sample(key, mixture.Params(0.1, 100.0, 1.0), 70)).params
+def _replicate(n: int, key: jax.Array) -> Any:
+    return mixture.mgml(mixture.sample(key, mixture.Params(0.1, 100.0, 1.0), n)).params
 
 
-def measure(count: int) -> Iterator[dict[str, Any]]:
-    key = jax.random.key(0)
+def runner(count: int, n: int) -> Iterator[dict[str, Any]]:
+    key, replicate = jax.random.key(0), partial(_replicate, n)
     ours = timed(lambda: study.run(replicate, key, count))
     yield {"method": "jbg", "seconds": ours.seconds, "ratio": 1.0, "compile_seconds": ours.compile_seconds}
     bare = jax.jit(jax.vmap(lambda index: replicate(jax.random.fold_in(key, index))))
@@ -27,3 +29,21 @@ def measure(count: int) -> Iterator[dict[str, Any]]:
 
     seconds = min(timed(partial(loop, size)).seconds for size in (1 << 10, 1 << 13, 1 << 16))
     yield {"method": "bare jit(vmap) at its best size", "seconds": seconds, "ratio": seconds / ours.seconds}
+
+
+def memory(count: int, n: int, taps: int) -> Iterator[dict[str, Any]]:
+    """One blind call, compilation included. A large batch runs at the least effort, which needs the same memory."""
+    wavelet = np.random.default_rng(0).normal(size=taps)
+    params = jbg.Params(wavelet, 0.3 / taps, 1.0, 0.0, 0.01)
+    traces = np.resize(jbg.simulate(jax.random.split(jax.random.key(0), min(count, 100)), params, n).trace, (count, n))
+    began = time.perf_counter()
+    jax.block_until_ready(jbg.deconvolve(jax.random.key(1), traces, taps, effort=1.0 if count == 1 else 0.02))
+    yield {"method": "jbg", "seconds": time.perf_counter() - began, "peak_mb": peak_mb()}
+
+
+# Like `jobs.JOBS`, but each makes its own rows.
+MEASURES: dict[str, tuple[Any, list[tuple[int, ...]]]] = {
+    "study": (runner, [(1 << 21, 70)]),
+    "study_on_one_core": (runner, [(1 << 21, 70)]),
+    "memory": (memory, [(1, 1_000_000, 64), (100_000, 200, 10)]),
+}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.signal import correlate
 from threadpoolctl import threadpool_limits
 
 import jbg
@@ -24,6 +25,10 @@ class Timing(NamedTuple):
     cpu_seconds: float
     compile_seconds: float
     result: Any
+
+
+def peak_mb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def _cpu_time() -> float:
@@ -56,8 +61,7 @@ def measure(job: Job, dtype: str, interfaces: bool) -> Iterator[dict[str, Any]]:
         }
         return {"method": name, "seconds": timing.seconds / share, **ratios, "compile_seconds": timing.compile_seconds}
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    yield row("jbg", ours) | {"peak_mb": peak, "error": _error(job, answer, answer) if job.peers else np.nan}
+    yield row("jbg", ours) | {"peak_mb": peak_mb(), "error": _error(job, answer, answer) if job.peers else np.nan}
     if interfaces:
         yield row("jbg in jit(vmap)", timed(partial(jax.jit(jax.vmap(job.ours)), keys, *on_device)))
         yield row("jbg in study.run", _through_study(job, on_device, count))
@@ -78,7 +82,7 @@ def _error(job: Job, found: np.ndarray, ours: Any) -> float:
         return float(np.median(np.linalg.norm(found - ours, axis=1) / np.linalg.norm(ours, axis=1)))
     pairs = zip(found, job.truth.astype(float), strict=False)
     return float(
-        np.nanmedian([1 - np.max(np.correlate(a, b, "same") ** 2) / (a @ a * (b @ b) or np.nan) for a, b in pairs])
+        np.nanmedian([1 - np.max(correlate(a, b, "same") ** 2) / (a @ a * (b @ b) or np.nan) for a, b in pairs])
     )
 
 

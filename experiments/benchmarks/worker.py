@@ -11,10 +11,10 @@ from experiments.benchmarks.jobs import JOBS
 
 
 def one_run(name: str, size: tuple[int, ...], dtype: str, interfaces: bool) -> list[dict[str, Any]]:
-    if name == "study on one core":
+    if name == "study_on_one_core":
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
     jbg.use_all_cores()
     jax.config.update("jax_enable_x64", dtype == "float64")
-    rows = timing.measure(JOBS[name][0](*size), dtype, interfaces) if name in JOBS else scaling.measure(size[0])
+    rows = timing.measure(JOBS[name][0](*size), dtype, interfaces) if name in JOBS else scaling.MEASURES[name][0](*size)
     setting = {"job": name, "size": " x ".join(map(str, size)), "dtype": dtype, "device": jax.devices()[0].device_kind}
     return [setting | row for row in rows]

@@ -1,6 +1,7 @@
 """Batches of kernels that take milliseconds to run and seconds to compile."""
 
 import functools
+import math
 from collections import deque
 from typing import Any
 
@@ -35,7 +36,7 @@ def heavy(kernel: Kernel, options: tuple, footprint: int) -> Kernel:
             chunk = jax.tree.map(lambda leaf, rows=rows: leaf[rows], args)
             pending.append((rows, compiled(jax.random.wrap_key_data(words[rows], impl=impl), *chunk)))
             if out is None:
-                out = jax.tree.map(lambda leaf: np.empty((size, *leaf.shape[1:]), leaf.dtype), pending[0][1])
+                out = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape[1:]), leaf.dtype), pending[0][1])
             while len(pending) > (_IN_FLIGHT if first + width < size else 0):
                 rows, result = pending.popleft()
                 for whole, part in zip(jax.tree.leaves(out), jax.tree.leaves(result), strict=True):
@@ -43,6 +44,13 @@ def heavy(kernel: Kernel, options: tuple, footprint: int) -> Kernel:
         return out
 
     return run
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array on a 64-byte boundary, which JAX can take over without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def tracing(*values: Any) -> bool:

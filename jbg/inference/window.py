@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import ndtr, ndtri
 
 from jbg.core import arrays
 from jbg.core.arrays import at
@@ -135,9 +134,9 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
             solved = emptied(slots, slot, feed)
             others = solved[:, SITES + SLOTS, None]
             allowed &= jnp.all((others < 0) | (others >= solved[:, :SITES] * mean), 0)
-            # The half-normal prior multiplies the odds by 2Φ(z); Φ is Page's logistic fit.
             z = (mean * jnp.sqrt(spread / prior.spike_var)).astype(jnp.float32)
-            gain += math.log(2) - jnp.logaddexp(0, -z * (1.5976 + 0.070566 * z * z))
+            mode, width = _tilted(z)
+            gain += jnp.log(math.tau * (mode * width) ** 2 / spread.astype(jnp.float32)) / 2 - (mode - z) ** 2 / 2
         gain = jnp.where(allowed, gain, -jnp.inf)
         top = arrays.largest(jnp.maximum(gain, 0))
         sharpness = jnp.where(prior.greedy, 1e6, 1).astype(jnp.float32)
@@ -179,11 +178,11 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
         slot = _first(placed >= 0)
         site, row, mean = at(placed, slot), at(covariance, slot), at(means, slot)
         variance = jnp.maximum(at(row, slot), jnp.finfo(row.dtype).tiny)
-        normal = at(draws.normal, slot)
+        normal, deviation = jnp.where(prior.greedy, 0, at(draws.normal, slot)), jnp.sqrt(variance)
+        value = mean + deviation * normal
         if rules.positive:
-            normal = -ndtri(ndtr(normal) * ndtr(jnp.maximum(mean * lax.rsqrt(variance), -4)))
-        value = mean + jnp.where(prior.greedy, 0, jnp.sqrt(variance) * normal)
-        value = jnp.maximum(value, 0) if rules.positive else value
+            mode, width = _tilted(mean / deviation)
+            value = deviation * jnp.abs(mode + width * normal)
         return (
             jnp.where(slot_ids == slot, _NOWHERE, placed),
             covariance - (row / variance)[:, None] * row,
@@ -207,6 +206,17 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
 
     start = (slots.site, slots.solved[:, SITES : SITES + SLOTS], slots.solved[:, SITES + SLOTS])
     return lax.fori_loop(0, jnp.sum(slots.site >= 0, dtype=jnp.int32), draw, (*start, signal, residual))[3:]
+
+
+def _tilted(z: Array) -> tuple[Array, Array]:
+    """The mode and width of x · N(x; z, 1) on x > 0, for Laplace's approximation.
+
+    Positive amplitudes have the Rayleigh prior x · N(x; 0, spike_var). One that did not vanish at 0 would
+    let a haze of faint spikes stand in for slow noise.
+    """
+    root = jnp.sqrt(z * z + 4)
+    mode = jnp.where(z > 0, (root + z) / 2, 2 / (root - z))
+    return mode, mode * lax.rsqrt(1 + mode * mode)
 
 
 def _padded(links: Array, covariances: Array, mean: Array) -> Array:

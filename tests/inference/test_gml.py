@@ -83,10 +83,10 @@ def test_window_moves_keep_the_rules_across_windows():
     assert not np.any((gaps > 2) & (gaps < 45))
 
 
-def test_positive_moves_match_the_truncated_posterior():
-    """Against importance sampling from the prior. Truncating one amplitude at a time is close, and not exact."""
+def test_positive_moves_match_the_posterior_under_a_rayleigh_prior():
+    """Against importance sampling from the prior. Laplace's approximation is close, and not exact."""
     rng, trace = np.random.default_rng(0), np.array([0.1, 1.2, 1.1, 0.5, 0.0, 0.4])
-    prior = np.abs(rng.normal(size=(2_000_000, 8))) * (rng.random((2_000_000, 8)) < 0.15)
+    prior = rng.rayleigh(size=(2_000_000, 8)) * (rng.random((2_000_000, 8)) < 0.15)
     share = softmax(-np.sum((trace - prior @ oracles.design(WAVELET, 6).T) ** 2, 1) / 0.2)
     draws = window_chains(Rules(positive=True), trace, np.ones(6), PARAMS).reshape(-1, 8)
     np.testing.assert_allclose(np.mean(draws != 0, 0), share @ (prior != 0), atol=0.05)
