@@ -48,14 +48,17 @@ def run(
     # A burst in the noise stands in for a thicket of spikes, which a minimum distance forbids anyway.
     bursts = plan.unruly & ~plan.empty & (rules.min_distance is None)
 
-    def redrawn(state: State, step: Array, greedy: Array) -> State:
-        state = single_kernel(partial(_redrawn, rules))(seed, number * (1 << 20) + step, state, plan.cooling, greedy)
+    def redrawn(state: State, step: Array, settled: Array) -> State:
+        clutter = 1.0 if learn else jnp.where(settled >= plan.settling, full_model.clutter(state), 1)
+        state = single_kernel(partial(_redrawn, rules))(
+            seed, number * (1 << 20) + step, state, plan.cooling, clutter, settled >= sampled
+        )
         return full_model.with_better_wavelet(data, state) if learn else state
 
     def advance(carry: tuple) -> tuple:
         state, total, step, settled = carry
         moves = (step > 0) & ~plan.empty
-        new = lax.cond(moves, redrawn, lambda state, *_: state, state, step, settled >= sampled)
+        new = lax.cond(moves, redrawn, lambda state, *_: state, state, step, settled)
         coloured = plan.unruly | (settled >= plan.settling // 2)
         new = single_kernel(full_model.refitted)(data, new, coloured, bursts & (step > 2))
         if not learn:
@@ -69,12 +72,14 @@ def run(
     return lax.while_loop(lambda carry: carry[3] < sampled + _GREEDY_ITERATIONS, advance, start)[:2]
 
 
-def _redrawn(rules: Rules, seed: Array, step: Array, state: State, cooling: Array, greedy: Array) -> State:
+def _redrawn(
+    rules: Rules, seed: Array, step: Array, state: State, cooling: Array, clutter: Array, greedy: Array
+) -> State:
     strength = full_model.strength(state)
     ceiling = jnp.minimum(state.contrast * cooling, full_model.most_contrast(strength.dtype))
     contrast = jnp.minimum(strength / state.colour.variance, ceiling)
     ends = (len(state.wavelet) - 1, len(state.whitened) - 1)
-    weights = arrays.pad(state.weights * state.colour.usable * (contrast / strength), *ends)
+    weights = arrays.pad(state.weights * state.colour.usable * (contrast / strength / clutter), *ends)
     prior = Prior(jnp.log(state.rate / (1 - state.rate)), state.spike_var, greedy)
     residual = arrays.pad(state.innovations, *ends)
     signal = sliding.sweep(rules, seed, step, state.signal, residual, weights, state.whitened, prior)

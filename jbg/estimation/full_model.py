@@ -64,6 +64,16 @@ def strength(state: State) -> Array:
     return state.spike_var * jnp.sum(state.whitened**2)
 
 
+def clutter(state: State) -> Array:
+    """How much more noise passes the matched filter than white innovations would, within 1 and 1.5.
+
+    Scatterers too faint to be spikes, like Model 1's background, do this, and would raise false alarms.
+    """
+    weights = state.weights * state.colour.usable
+    matched = jnp.sum(arrays.back_project(weights * state.innovations, state.whitened) ** 2)
+    return jnp.clip(matched / (state.colour.variance * jnp.sum(weights) * jnp.sum(state.whitened**2)), 1, 1.5)
+
+
 def centred(data: Observed, state: State) -> Array:
     return jnp.where(state.weights > 0, data.trace.ravel() - state.baseline, 0)
 
