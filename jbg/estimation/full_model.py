@@ -71,7 +71,8 @@ def clutter(state: State) -> Array:
     """
     weights = state.weights * state.colour.usable
     matched = jnp.sum(arrays.back_project(weights * state.innovations, state.whitened) ** 2)
-    return jnp.clip(matched / (state.colour.variance * jnp.sum(weights) * jnp.sum(state.whitened**2)), 1, 1.5)
+    ratio = matched / (state.colour.variance * jnp.sum(weights) * jnp.sum(state.whitened**2))
+    return jnp.clip(ratio - 0.1, 1, 1.5)  # In a short trace a tenth can be chance.
 
 
 def centred(data: Observed, state: State) -> Array:
