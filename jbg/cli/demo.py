@@ -25,13 +25,11 @@ def run(count: int, seed: int) -> None:
     with console.status("Compiling, then deconvolving"):
         fit = jax.device_get(jbg.deconvolve(fit_key, truth.trace, _TAPS, origin=0))
     known = truth.signal[:, _TAPS - 1 :], truth.spikes[:, _TAPS - 1 :], wavelets
-    scores = metrics.scores(*known, fit.signal, fit.spike_probability > 0.5, fit.wavelet)
-    ours = (
-        np.mean(scores.mse_signal),
-        np.mean(scores.mse_wavelet),
-        scores.detection_rate,
-        np.mean(scores.false_alarms),
-    )
+    rows = {}
+    for name, remove_shift in {"jbg.deconvolve": True, "the same, shift left in": False}.items():
+        scores = metrics.scores(*known, fit.signal, fit.spike_probability > 0.5, fit.wavelet, remove_shift)
+        errors = np.mean(scores.mse_signal), np.mean(scores.mse_wavelet)
+        rows[name] = *errors, scores.detection_rate, np.mean(scores.false_alarms)
 
     table = Table(
         "",
@@ -41,8 +39,11 @@ def run(count: int, seed: int) -> None:
         "false alarms",
         title=f"{count} traces of {_SAMPLES} samples, each with its own unknown wavelet",
     )
-    for name, (mse_x, mse_g, detection, false_alarms) in {"jbg.deconvolve": ours, **_PAPER}.items():
-        table.add_row(name, f"{mse_x:.5f}", f"{mse_g:.4f}", f"{detection:.2f}", f"{false_alarms:.2f}")
+    for name, (mse_x, mse_g, detection, false_alarms) in {**rows, **_PAPER}.items():
+        table.add_row(name, f"{mse_x:.5f}", f"{mse_g:.4g}", f"{detection:.2f}", f"{false_alarms:.2f}")
     console.print(table)
-    console.print(f"A few traces carry most of MSE_g: its median is {np.median(scores.mse_wavelet):.4f}.")
+    console.print("Blind, a whole-sample shift cannot be known. The first row removes it; the paper does not.")
+    console.print(
+        f"Left in, a few shifted traces make the mean MSE_g. Its median is {np.median(scores.mse_wavelet):.2g}."
+    )
     console.print(f"{time.perf_counter() - began:.0f} s, compilation included.")
