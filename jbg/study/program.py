@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jbg.core import batching, compiling
@@ -61,7 +62,13 @@ class Program:
         text = _chunk.lower(
             self._one, self._impl, tuple(jax.local_devices()[:1]), 1, self.key_data, np.uint32(0)
         ).as_text()
-        return hashlib.sha256(text.encode()).hexdigest()
+        digest, jaxpr = hashlib.sha256(text.encode()), self._trace().jaxpr
+        # Newer versions of JAX pass array constants beside the program rather than in it.
+        operands = [operand for equation in compiling.equations(jaxpr.jaxpr) for operand in equation.invars]
+        literals = [operand.val for operand in (*operands, *jaxpr.jaxpr.outvars) if isinstance(operand, Literal)]
+        for constant in (*jaxpr.consts, *literals):
+            digest.update(np.asarray(_plain(constant) if isinstance(constant, Array) else constant).tobytes())
+        return digest.hexdigest()
 
     def _trace(self) -> Any:
         """Traced as on a device, so that running it later finds the same trace."""
