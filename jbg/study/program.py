@@ -29,7 +29,7 @@ class Program:
         self._one, self._impl = _jitted(replicate_fn), jax.random.key_impl(key)
         self.key_data = np.asarray(jax.random.key_data(key))
         self._devices = tuple(jax.devices())
-        traced = self._trace()
+        self._traced = traced = self._trace()
         self._structure, leaves = jax.tree.structure(traced.out_info), by_path(traced.out_info)
         self._is_key = [jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in leaves.values()]
         self.leaves = {name: jax.eval_shape(_plain, leaf) for name, leaf in leaves.items()}
@@ -62,7 +62,7 @@ class Program:
         text = _chunk.lower(
             self._one, self._impl, tuple(jax.local_devices()[:1]), 1, self.key_data, np.uint32(0)
         ).as_text()
-        digest, jaxpr = hashlib.sha256(text.encode()), self._trace().jaxpr
+        digest, jaxpr = hashlib.sha256(text.encode()), self._traced.jaxpr
         # Newer versions of JAX pass array constants beside the program rather than in it.
         operands = [operand for equation in compiling.equations(jaxpr.jaxpr) for operand in equation.invars]
         literals = [operand.val for operand in (*operands, *jaxpr.jaxpr.outvars) if isinstance(operand, Literal)]
