@@ -71,7 +71,11 @@ def ml(count: int, n: int) -> Job:
 
     def general(kind: Any) -> Peer:
         # These also fit the means, so their likelihood is a little higher.
-        return Peer(_each(lambda z: len(z) * float(kind(2).fit(z[:, None]).score(z[:, None]))), 5)
+        def fit(z: np.ndarray) -> float:
+            with jax.enable_x64(False):  # gmmx has float32 only
+                return len(z) * float(kind(2).fit(z[:, None]).score(z[:, None]))
+
+        return Peer(_each(fit), 5)
 
     peers = {
         "Numba": Peer(numba, 20_000),

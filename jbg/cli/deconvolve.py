@@ -10,6 +10,7 @@ from jbg.cli import runtime
 from jbg.cli.jobs import Job, Settings
 from jbg.cli.report import Report
 from jbg.core import batching
+from jbg.core.devices import cores, on_cpu
 from jbg.core.files import staged
 from jbg.deconvolution import Fit
 from jbg.estimation import excerpt
@@ -49,11 +50,8 @@ def _fits(job: Job, settings: Settings, chunk_size: int | None) -> Iterator[tupl
     if settings.shared and job.wavelets is None and len(job.rows) > 1:
         common = learn(*load(excerpt.spread_traces(len(job.rows), padded)), gather=True)
 
-    cores, budget = (
-        len(batching.cores()),
-        _SAMPLES_A_CPU_CHUNK if batching.on_cpu() else _SAMPLES_AN_ACCELERATOR_CHUNK,
-    )
-    size = chunk_size or cores * max(budget // padded, 1)
+    budget = _SAMPLES_A_CPU_CHUNK if on_cpu() else _SAMPLES_AN_ACCELERATOR_CHUNK
+    size = chunk_size or len(cores()) * max(budget // padded, 1)
     for first in range(0, len(job.rows), size):
         places = np.arange(first, min(first + size, len(job.rows)))
         keys, traces = load(places)

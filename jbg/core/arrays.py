@@ -166,50 +166,6 @@ def lagged_products(long: Array, short: Array) -> Array:
     return correlate(pad(long, 0, -lags % 32), short)[:lags]
 
 
-def fold(combine: Callable[[Array, Array], Array], values: Array) -> Array:
-    """Reduce the first axis by elementwise steps, which XLA vectorises over the other axes.
-
-    They form a tree, which keeps a float32 sum of 10⁷ terms accurate.
-    """
-    return _folder(combine)(values)
-
-
-@functools.cache
-def _folder(combine: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
-    def run(values: Array) -> Array:
-        while len(values) > 1:
-            parts = min(len(values), 128)
-            size = len(values) // parts
-            rows = values[: parts * size].reshape(parts, size, *values.shape[1:])
-            folded = lax.fori_loop(1, parts, lambda i, total, rows=rows: combine(total, at(rows, i)), rows[0])
-            values = jnp.concatenate([folded, values[parts * size :]])
-        return values[0]
-
-    return single_kernel(run)
-
-
 def at(values: Array, index: Array) -> Array:
     """values[index], for an index known to be in range."""
     return lax.dynamic_index_in_dim(values, index, keepdims=False, allow_negative_indices=False)
-
-
-def greatest(values: Array) -> Array:
-    """The maximum over the first axis. Floats are compared as integers of the same order, which is faster."""
-    if not jnp.issubdtype(values.dtype, jnp.floating):
-        return fold(jnp.maximum, values)
-    whole = np.dtype(f"int{8 * values.dtype.itemsize}")
-
-    def reorder(bits: Array) -> Array:
-        return jnp.where(bits < 0, bits ^ np.iinfo(whole).max, bits)
-
-    return lax.bitcast_convert_type(
-        reorder(fold(jnp.maximum, reorder(lax.bitcast_convert_type(values, whole)))), values.dtype
-    )
-
-
-def least(values: Array) -> Array:
-    return -greatest(-values)
-
-
-def total(values: Array) -> Array:
-    return fold(jnp.add, values)

@@ -5,9 +5,9 @@ of a flat batch that bounds its memory and uses every core. `vmap` of that funct
 into the batch, so a user's `vmap` runs the same program as a batched call.
 """
 
+import functools
 import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,34 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jax.sharding import AxisType, Mesh, PartitionSpec
+
+from jbg.core.compiling import single_kernel
+from jbg.core.devices import cores, on_cpu, shard
 
 Kernel = Callable[..., Any]
 
 # Numbers that one chunk may hold at a time.
 _CPU_BUDGET = 1 << 23
 _ACCELERATOR_BUDGET = 1 << 29
-
-
-def use_all_cores() -> None:
-    """Spread batches over every CPU core. Call it once, before JAX's first computation."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if jax.config.values["jax_num_cpu_devices"] == count:
-        return
-    try:
-        jax.config.update("jax_num_cpu_devices", count)
-    except RuntimeError as error:
-        raise RuntimeError("call jbg.use_all_cores() before JAX's first computation") from error
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
-def cores() -> list[Any]:
-    """The devices that a batch is spread over: one a core after `use_all_cores`, unless it is spread already."""
-    asked = on_cpu() and jax.config.values["jax_num_cpu_devices"] > 1 and jax.sharding.get_abstract_mesh().empty
-    return jax.local_devices() if asked else jax.local_devices()[:1]
 
 
 def chunk_width(footprint: int, cpu_width: int) -> int:
@@ -56,8 +37,8 @@ def lanes(kernel: Kernel, width: int) -> Kernel:
     """Batch a kernel whose arrays have replicates on the last axis, where the CPU vectorises them."""
 
     def run_chunk(*args: Any) -> Any:
-        out = kernel(*jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), args))
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), out)
+        out = kernel(*jax.tree.map(lambda leaf: _moved(leaf, 0, -1), args))
+        return jax.tree.map(lambda leaf: _moved(leaf, -1, 0), out)
 
     return _batched(run_chunk, width)
 
@@ -118,14 +99,10 @@ def fold_in_each(key: Array, indices: Any) -> Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
 
 
-def mesh_of(devices: Sequence[Any]) -> Mesh:
-    return Mesh(np.array(devices), ("replicate",), axis_types=(AxisType.Auto,))
-
-
-def shard(run: Kernel, devices: Sequence[Any]) -> Kernel:
-    """`run` on an equal share of the first axis on each device."""
-    spec = PartitionSpec("replicate")
-    return jax.shard_map(run, mesh=mesh_of(devices), in_specs=spec, out_specs=spec, check_vma=False)
+def _moved(leaf: Array, source: int, destination: int) -> Array:
+    """A transpose is a kernel of its own. XLA would otherwise fuse it into its neighbours, and not vectorise them."""
+    move = functools.partial(jnp.moveaxis, source=source, destination=destination)
+    return move(leaf) if leaf.size in (leaf.shape[0], leaf.shape[-1]) else single_kernel(move)(leaf)
 
 
 def _batched(run_chunk: Kernel, width: int) -> Kernel:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbg.core import batching
+from jbg.core.devices import cores
 
 
 def real_array(name: str, value: Any, rank: int = 0) -> Any:
@@ -36,7 +36,7 @@ def real_array(name: str, value: Any, rank: int = 0) -> Any:
 def _is_pinned(value: Any) -> bool:
     """An array placed on one CPU device cannot be spread over the others from inside `jit`."""
     concrete = isinstance(value, Array) and not isinstance(value, jax.core.Tracer)
-    return concrete and value.committed and len(value.devices()) < len(batching.cores())
+    return concrete and value.committed and len(value.devices()) < len(cores())
 
 
 def floats(name: str, value: Any, rank: int = 0, like: Array | None = None) -> Array:

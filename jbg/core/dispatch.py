@@ -12,6 +12,7 @@ from jax import Array
 
 from jbg.core import batching
 from jbg.core.batching import Kernel
+from jbg.core.devices import cores, on_cpu
 
 _IN_FLIGHT = 16  # calls ahead of the one being read, so that no core waits for another
 
@@ -24,10 +25,10 @@ def heavy(kernel: Kernel, options: tuple, footprint: int) -> Kernel:
     compiled = _compiled(kernel, options, batching.chunk_width(footprint, 1))
 
     def run(keys: Array, *args: Any) -> Any:
-        if tracing(keys, args) or not batching.on_cpu() or not len(keys):
+        if tracing(keys, args) or not on_cpu() or not len(keys):
             return compiled(keys, *args)
         size, impl = len(keys), jax.random.key_impl(keys)
-        width = 1 if size == 1 else len(batching.cores())
+        width = 1 if size == 1 else len(cores())
         words, args = jax.device_get((jax.random.key_data(keys), args))
         pending: deque[tuple[np.ndarray, Any]] = deque()
         out = None

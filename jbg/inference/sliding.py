@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, batching, streams
+from jbg.core import arrays, streams
 from jbg.core.compiling import single_kernel
+from jbg.core.devices import on_cpu
 from jbg.inference import window
 from jbg.inference.window import ARRIVAL_SPREAD, SITES, SLOTS, Design, Draws, Prior, Rules, Window
 
@@ -67,7 +68,7 @@ def _phases(
             )
 
         inputs = (start + stride * jnp.arange(count, dtype=jnp.int32), draws)
-        signal, residual = lax.map(redraw, inputs) if batching.on_cpu() else jax.vmap(redraw)(inputs)
+        signal, residual = lax.map(redraw, inputs) if on_cpu() else jax.vmap(redraw)(inputs)
         return state._replace(signal=written(state.signal, signal), residual=written(state.residual, residual)), None
 
     return lax.scan(phase, whole, (first + SITES * jnp.arange(phases, dtype=jnp.int32), draws))[0].signal

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, checks
+from jbg.core import arrays, checks, folding
+from jbg.core.compiling import single_kernel
 from jbg.mixture import model, splitting
+from jbg.mixture.cuts import Cut, cut_at
 from jbg.mixture.model import Classified, Params
 from jbg.status import Status, failed
 
@@ -65,13 +67,12 @@ def gl_params(classes: Classes, unit: Array) -> tuple[Params, Array, Array]:
 
 @partial(jax.jit, static_argnums=(0, 2))
 def _on_samples(kernel: Any, z: Array, least: int) -> Classified:
-    return model.on_samples(partial(kernel, least), z)
+    return model.on_samples(single_kernel(partial(kernel, least)), z)
 
 
-def _classes(values: Array, spikes: Array, count: Array) -> Classes:
-    count, rest = count.astype(values.dtype), (len(values) - count).astype(values.dtype)
-    above, below = arrays.total(jnp.where(spikes, values, 0)), arrays.total(jnp.where(spikes, 0, values))
-    return Classes(count / len(values), rest / len(values), arrays.divide(above, count), arrays.divide(below, rest))
+def _classes(size: int, cut: Cut) -> Classes:
+    count, rest = cut.spikes.astype(cut.above.dtype), (size - cut.spikes).astype(cut.above.dtype)
+    return Classes(count / size, rest / size, arrays.divide(cut.above, count), arrays.divide(cut.below, rest))
 
 
 def _result(params: Params, threshold: Array, spikes: Array, unit: Array, status: Array) -> Classified:
@@ -83,11 +84,12 @@ def _result(params: Params, threshold: Array, spikes: Array, unit: Array, status
 def _mgml(least: int, z: Array) -> Classified:
     values, unit, status = model.squares(z)
     count, cutoff = splitting.best_split(lax.stop_gradient(values), least)
-    spikes = values >= cutoff
+    spikes, cut = values >= cutoff, cut_at(values, cutoff)
     if least:  # Only in this range can the best split part equal squares.
         tied = values == cutoff
         spikes &= ~tied | (jnp.cumsum(tied, 0) <= count - jnp.sum(values > cutoff, 0))
-    params = mgml_params(_classes(values, spikes, count))
+        cut = Cut(cutoff, count, *(folding.total(jnp.where(side, values, 0)) for side in (spikes, ~spikes)))
+    params = mgml_params(_classes(len(values), cut))
     status = arrays.first_status(
         (status != 0, status),
         (count < least, Status.TOO_FEW_SAMPLES),
@@ -101,29 +103,21 @@ def _gl(least: int, z: Array) -> Classified:
     values, unit, status = model.squares(z)
     held = lax.stop_gradient(values)
 
-    def count_from(threshold: Array) -> Array:
-        return arrays.total((held >= threshold).astype(jnp.int32))
-
-    def alternate(carry: tuple) -> tuple:
-        threshold, count, heading, moving, exists = carry
-        _, proposed, possible = gl_params(_classes(held, held >= threshold, count), unit)
-        new_count = count_from(proposed)
+    def alternate(carry: tuple[Cut, Array, Array, Array]) -> tuple[Cut, Array, Array, Array]:
+        cut, heading, moving, exists = carry
+        _, proposed, possible = gl_params(_classes(len(held), cut), unit)
+        new = cut_at(held, proposed)
         exists &= possible | ~moving
         # A turn back means that the threshold straddles one value, which is as near as it can come.
-        moving &= possible & (new_count != count) & (jnp.sign(new_count - count) != -heading)
-        return (
-            *arrays.select(moving, (proposed, new_count), (threshold, count)),
-            jnp.sign(new_count - count),
-            moving,
-            exists,
-        )
+        direction = jnp.sign(new.spikes - cut.spikes)
+        moving &= possible & (direction != 0) & (direction != -heading)
+        return arrays.select(moving, new, cut), direction, moving, exists
 
-    cutoff = splitting.best_split(held, least).cutoff
-    count = count_from(cutoff)
-    start = (cutoff, count, jnp.zeros_like(count), status == 0, status == 0)
-    threshold, count, _, _, exists = lax.while_loop(lambda carry: jnp.any(carry[3]), alternate, start)
-    spikes = held >= threshold
+    cut = cut_at(held, splitting.best_split(held, least).cutoff)
+    start = (cut, jnp.zeros_like(cut.spikes), status == 0, status == 0)
+    cut, _, _, exists = lax.while_loop(lambda carry: jnp.any(carry[2]), alternate, start)
+    spikes, classes = held >= cut.threshold, _classes(len(values), cut_at(values, cut.threshold))
     harmless = Classes(*(jnp.full_like(unit, value) for value in (0.5, 0.5, 100, 1)))
-    params, threshold, _ = gl_params(arrays.select(exists, _classes(values, spikes, count), harmless), unit)
+    params, threshold, _ = gl_params(arrays.select(exists, classes, harmless), unit)
     status = arrays.first_status((status != 0, status), (~exists, Status.NO_ESTIMATE))
     return _result(params, threshold, spikes, unit, status)

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg.core import arrays, checks, roots
+from jbg.core import arrays, checks, folding, roots
 from jbg.core.compiling import single_kernel
+from jbg.core.elementary import log
 from jbg.mixture import model
 from jbg.mixture.model import Params
 from jbg.status import Status
@@ -64,7 +65,7 @@ def _ml_batch(z: Array) -> MLEstimate:
 
 
 def _mean(values: Array) -> Array:
-    return arrays.total(values) / len(values)
+    return folding.total(values) / len(values)
 
 
 def _log_odds(point: Array) -> tuple[Array, Array]:
@@ -81,7 +82,7 @@ def _gain(point: Array, values: Array) -> Array:
     """The mean of ln p, less that of one Gaussian."""
     intercept, slope = _log_odds(point)
     odds = intercept + slope * values
-    return _wide_gain(point) + _mean(jnp.maximum(-odds, 0) + jnp.log(1 + jnp.exp(-jnp.abs(odds))))
+    return _wide_gain(point) + _mean(jnp.maximum(-odds, 0) + log(1 + jnp.exp(-jnp.abs(odds))))
 
 
 def _sums(point: Array, values: Array) -> _Sums:
@@ -138,7 +139,7 @@ def _best_of_grid(values: Array) -> Array:
 
     def gain(line: tuple[Array, Array]) -> Array:
         factors = (1 + jnp.exp(-line[0] - line[1] * part) for part in jnp.split(rough, 8))
-        return arrays.total(jnp.log(math.prod(factors))) / len(values)
+        return folding.total(log(math.prod(factors))) / len(values)
 
     gains = _wide_gain(points)[:, None] + lax.map(gain, _log_odds(points))
     return jnp.asarray(grid, values.dtype)[jnp.argmax(gains, 0)].T

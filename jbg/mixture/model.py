@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, batching, checks, streams
+from jbg.core import arrays, batching, checks, folding, streams
+from jbg.core.compiling import single_kernel
+from jbg.core.elementary import bits_of
 from jbg.status import Status
 
 
@@ -60,11 +62,9 @@ def checked_params(params: Params, like: Array | None = None) -> Params:
     return Params(*(value.astype(jnp.result_type(*values)) for value in values))
 
 
-LONG = 2048  # from this many samples on, replicates are taken one at a time
-
-
 def chunk_width(n: int) -> int:
-    return batching.chunk_width(16 * n, 1 if n >= LONG else 32 if n > 128 else 64 if n > 32 else 256)
+    """Short samples vectorise over replicates, and long ones along themselves."""
+    return batching.chunk_width(16 * n, 1 if n >= 3000 else 32 if n > 150 else 128 if n > 32 else 256)
 
 
 def on_samples(kernel: batching.Kernel, z: Array) -> Any:
@@ -86,13 +86,27 @@ def squares(z: Array) -> Squares:
     Exact zeros make both criteria unbounded. They come from rounding, so each stands for the mean square
     of what rounds to zero: step² / 12, the step being the least magnitude that is not zero.
     """
-    size = jnp.abs(lax.stop_gradient(z))
-    largest = arrays.greatest(jnp.where(jnp.isnan(size), jnp.inf, size))
-    status = arrays.first_status((jnp.isinf(largest), Status.NOT_FINITE), (largest == 0, Status.CONSTANT))
+    return single_kernel(_squares)(z)
+
+
+def _squares(z: Array) -> Squares:
+    high, low = folding.fold(jnp.maximum, _magnitudes, lax.stop_gradient(z))
+    largest, step = (lax.bitcast_convert_type(bits, z.dtype) for bits in (high, -low))
+    status = arrays.first_status((~jnp.isfinite(largest), Status.NOT_FINITE), (largest == 0, Status.CONSTANT))
     unit = arrays.unit_of(largest)
-    values = jnp.square(jnp.where(status == 0, z, 1) * (1 / unit))
-    step = arrays.least(lax.stop_gradient(jnp.where(values > 0, values, 4)))
-    return Squares(jnp.where(values > 0, values, jnp.maximum(step / 12, jnp.finfo(z.dtype).tiny)), unit, status)
+    floor = jnp.maximum(jnp.where(status == 0, jnp.square(step / unit) / 12, 0), jnp.finfo(z.dtype).tiny)
+    return Squares(single_kernel(_floored)(z, status == 0, 1 / unit, floor), unit, status)
+
+
+def _magnitudes(z: Array) -> tuple[Array, Array]:
+    """Integers whose maxima give the greatest magnitude, or NaN, and the least that is not zero."""
+    bits = bits_of(jnp.abs(z))
+    return bits, jnp.where(bits == 0, jnp.iinfo(bits.dtype).min, -bits)
+
+
+def _floored(z: Array, valid: Array, scale: Array, floor: Array) -> Array:
+    values = jnp.square(jnp.where(valid, z, 1) * scale)
+    return jnp.where(values > floor, values, floor)
 
 
 def rescaled(params: Params, unit: Array) -> Params:

@@ -13,6 +13,7 @@ from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jbg.core import batching, compiling
+from jbg.core.devices import mesh_of, on_cpu, shard
 from jbg.study.summaries import by_path
 
 _CACHED_BYTES = 1 << 23  # the largest array of a chunk should stay in a CPU's cache
@@ -78,7 +79,7 @@ class Program:
             traces.append(self._one.trace(jax.random.wrap_key_data(key_data[0], impl=self._impl)))
             return key_data
 
-        jax.eval_shape(batching.shard(probe, self._devices), np.tile(self.key_data, (len(self._devices), 1)))
+        jax.eval_shape(shard(probe, self._devices), np.tile(self.key_data, (len(self._devices), 1)))
         return traces[0]
 
 
@@ -97,10 +98,10 @@ def _chunk(one: Callable, impl: Any, devices: tuple, share: int, key_data: Array
         return [_plain(leaf) for leaf in jax.tree.leaves(jax.vmap(one)(keys))]
 
     indices = first + jnp.arange(share * len(devices), dtype=jnp.uint32)
-    arrays = batching.shard(on_device, devices)(jnp.tile(key_data, (len(devices), 1)), indices)
+    arrays = shard(on_device, devices)(jnp.tile(key_data, (len(devices), 1)), indices)
     if len({device.process_index for device in devices}) == 1:
         return arrays
-    return jax.lax.with_sharding_constraint(arrays, NamedSharding(batching.mesh_of(devices), PartitionSpec()))
+    return jax.lax.with_sharding_constraint(arrays, NamedSharding(mesh_of(devices), PartitionSpec()))
 
 
 def _plain(leaf: Array) -> Array:
@@ -113,9 +114,5 @@ def _fitting_share(traced: Any) -> int:
         value.aval for equation in compiling.equations(traced.jaxpr.jaxpr) for value in equation.outvars
     ]
     largest = max([32, *(value.size * value.dtype.itemsize for value in values if hasattr(value, "dtype"))])
-    share = (
-        min(max(_CACHED_BYTES // largest, 64), _CPU_BYTES // largest)
-        if batching.on_cpu()
-        else _ACCELERATOR_BYTES // largest
-    )
+    share = min(max(_CACHED_BYTES // largest, 64), _CPU_BYTES // largest) if on_cpu() else _ACCELERATOR_BYTES // largest
     return 1 << max(share, 1).bit_length() - 1

@@ -10,8 +10,9 @@ from scipy import stats
 
 import jbg
 from jbg import mixture
-from jbg.core import arrays, batching, streams
+from jbg.core import arrays, elementary, folding, streams
 from jbg.core.compiling import single_kernel
+from jbg.core.devices import on_cpu
 from jbg.estimation import direct, hybrid
 from jbg.inference import gibbs, gml, kalman
 
@@ -36,9 +37,26 @@ def test_array_helpers_equal_numpy(x64, size, taps):
     values, wavelet = rng.normal(size=size), rng.normal(size=taps)
     np.testing.assert_allclose(arrays.convolve(values, wavelet), np.convolve(values, wavelet, "valid"), atol=1e-11)
     np.testing.assert_allclose(arrays.back_project(values, wavelet), np.correlate(values, wavelet, "full"), atol=1e-11)
-    np.testing.assert_allclose(arrays.total(jnp.array(values)), values.sum(), atol=1e-9)
+    np.testing.assert_allclose(folding.total(jnp.array(values)), values.sum(), atol=1e-9)
     window = np.convolve(values, np.ones(2 * taps + 1))[taps:-taps]
     np.testing.assert_allclose(arrays.moving_sum(jnp.array(values), taps), window, atol=1e-11)
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (17, 1), (70, 32), (701, 5), (70_001,)])
+def test_folds_equal_numpy(x64, shape):
+    values = np.random.default_rng(0).normal(size=shape) + 9
+    for fold, expected in [(folding.total, np.sum), (folding.greatest, np.max), (folding.least, np.min)]:
+        np.testing.assert_allclose(fold(jnp.array(values)), expected(values, 0), rtol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_logarithm_is_right_to_rounding(x64, dtype):
+    info, rng = np.finfo(dtype), np.random.default_rng(0)
+    spread = np.exp2(rng.uniform(info.minexp, info.maxexp - 1, 10_000))
+    values = np.concatenate([spread, rng.uniform(0.4, 3, 10_000), [1, info.tiny, info.max]]).astype(dtype)
+    np.testing.assert_allclose(elementary.log(values), np.log(values.astype(np.longdouble)), rtol=3 * info.eps)
+    small = np.geomspace(1e-30, 0.9, 1000, dtype=dtype)
+    np.testing.assert_allclose(elementary.log_near_one(1 - small, -small), np.log1p(-small), rtol=4 * info.eps)
 
 
 @pytest.mark.parametrize("size", [0, 3, 63, 700, 5000, 1_000_000])
@@ -73,7 +91,7 @@ def test_accelerator_programs_have_full_precision_and_no_host_calls(call, monkey
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     jax.clear_caches()
     try:
-        assert not batching.on_cpu()
+        assert not on_cpu()
         text = jax.jit(call).trace(Y).lower(lowering_platforms=("cuda",)).as_text()
     finally:
         jax.clear_caches()

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from jbg import Status, mixture
+from jbg.mixture import bisection
 from jbg.status import failed
 from tests import oracles
 from tests.mixture import references
@@ -36,6 +37,27 @@ def test_mgml_equals_a_full_sort(x64, n, least):
     np.testing.assert_array_equal(found.spikes.sum(-1)[rows], count[rows])
     np.testing.assert_allclose(found.params.spike_var[rows], spike_var[rows], rtol=1e-9)
     np.testing.assert_allclose(found.params.noise_var[rows], noise_var[rows], rtol=1e-9)
+
+
+@pytest.mark.parametrize("least", [0, 1])
+def test_bisection_is_exact_on_ties_tiny_values_and_heavy_tails(x64, least):
+    rng, shape = np.random.default_rng(least), (150, 173)
+    tiny = rng.normal(size=shape) * np.where(np.arange(173) < rng.integers(1, 4, (150, 1)), 1e-9, 1)
+    few_values = rng.integers(1, rng.integers(2, 9, (150, 1)), shape) ** 2.0
+    z = np.concatenate([tiny, few_values, rng.standard_t(1.5, shape), np.exp(rng.uniform(0, 9, shape))])
+    found = mixture.mgml(z, least)
+    reached = mixture.criterion(z, found.spikes, found.params)
+    profile = np.asarray(mixture.profile_criterion(z))
+    # The two criteria differ by a constant.
+    constant = mixture.criterion(z, np.zeros(173), mixture.Params(0.0, 0.0, np.mean(z**2, 1))) - profile[:, 0]
+    np.testing.assert_allclose(reached - constant, profile[:, least:-1].min(1), rtol=1e-11)
+
+
+def test_sorting_takes_over_where_the_bisection_has_no_room(x64, monkeypatch):
+    monkeypatch.setattr(bisection, "_SPANS", 1)
+    z = draw(0, (20, 211))
+    assert not bisection.best_split(0, jax.numpy.asarray(z.T**2))[1].all()
+    np.testing.assert_array_equal(mixture.mgml(z).spikes.sum(1), [references.by_sorting(row)[0] for row in z])
 
 
 @pytest.mark.parametrize("estimator", [mixture.mgml, mixture.corrected_mgml, mixture.ml])

@@ -1,0 +1,44 @@
+"""Elementary functions as plain arithmetic. XLA's own are slower on a CPU, and in float64 not vectorised."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def bits_of(values: Array) -> Array:
+    """Floats as signed integers. Those that are not negative keep their order."""
+    return lax.bitcast_convert_type(values, np.dtype(f"int{8 * values.dtype.itemsize}"))
+
+
+def polynomial(coefficients: list[float], x: Array) -> Array:
+    """Horner's rule, with the constant term first."""
+    value = jnp.full_like(x, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        value = value * x + coefficient
+    return value
+
+
+@jax.custom_jvp
+@jax.jit
+def log(values: Array) -> Array:
+    """The logarithm of positive finite numbers, to a few roundings. Others give no NaN."""
+    info = jnp.finfo(values.dtype)
+    root_half = np.array(0.5**0.5, info.dtype).view(f"int{info.bits}")
+    shifted = bits_of(values) - root_half
+    mantissa = lax.bitcast_convert_type((shifted & (1 << info.nmant) - 1) + root_half, info.dtype)
+    exponent = (shifted >> info.nmant).astype(jnp.int32).astype(info.dtype)
+    # ln m = 2 artanh((m − 1) / (m + 1)), and with m between √½ and √2 that series is short.
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = polynomial([2 / (2 * k + 1) for k in range(5 if info.bits == 32 else 10)], ratio * ratio)
+    return exponent * math.log(2) + ratio * series
+
+
+log.defjvps(lambda tangent, _, values: tangent / values)
+
+
+def log_near_one(values: Array, less_one: Array) -> Array:
+    """The logarithm of `values`, using `less_one` = values − 1 to restore what rounding took from them."""
+    return log(values) + jnp.where(values > 0.5, (less_one - (values - 1)) / values, 0)

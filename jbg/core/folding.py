@@ -1,0 +1,85 @@
+"""Sums and extremes over the first axis, by elementwise steps that XLA vectorises. Its own are several times slower."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbg.core.compiling import single_kernel
+
+_DEPTH = 8  # rows combined in registers before they meet the running result
+_LANES = 32
+_MOST_STEPS = 64  # Longer runs of additions would cost a float32 sum its accuracy.
+
+Combine = Callable[[Array, Array], Array]
+
+
+def total(values: Array) -> Array:
+    return fold(jnp.add, _itself, values)
+
+
+def greatest(values: Array) -> Array:
+    return fold(greater, _itself, values)
+
+
+def least(values: Array) -> Array:
+    return fold(lesser, _itself, values)
+
+
+def greater(left: Array, right: Array) -> Array:
+    """`jnp.maximum` without its care for NaN, which makes it one instruction."""
+    return jnp.where(left > right, left, right)
+
+
+def lesser(left: Array, right: Array) -> Array:
+    return jnp.where(left < right, left, right)
+
+
+def fold(combine: Combine, term: Callable[..., Any], values: Array, *shared: Array) -> Any:
+    """Combine term(row, *shared) over the rows of `values`. The term is elementwise, and may be a tuple."""
+    return _folder(combine, term)(values, *shared)
+
+
+def _abreast(values: Array) -> int:
+    """How many rows are laid side by side, to fill the vector registers and to shorten the run."""
+    wanted = max(_LANES // values[0].size, len(values) // (_DEPTH * _MOST_STEPS))
+    return 1 << max(min(wanted, len(values) // _DEPTH), 1).bit_length() - 1
+
+
+@functools.cache
+def _folder(combine: Combine, term: Callable[..., Any]) -> Callable[..., Any]:
+    return single_kernel(functools.partial(_fold, combine, term))
+
+
+def _fold(combine: Combine, term: Callable[..., Any], values: Array, *shared: Array) -> Any:
+    def combined(rows: Array, shared: Any) -> Any:
+        terms = (term(lax.index_in_dim(rows, i, keepdims=False), *shared) for i in range(len(rows)))
+        return functools.reduce(functools.partial(jax.tree.map, combine), terms)
+
+    abreast = _abreast(values)
+    steps, rest = divmod(len(values), _DEPTH * abreast)
+    if abreast == 1 and steps < 2:
+        return combined(values, shared)
+    flat, block = values.ravel(), _DEPTH * abreast * values[0].size
+    tiled = lax.optimization_barrier([jnp.broadcast_to(a, (abreast, *values.shape[1:])).ravel() for a in shared])
+
+    def part(index: Array) -> Any:
+        rows = lax.dynamic_slice_in_dim(flat, index * block, block, allow_negative_indices=False)
+        return combined(rows.reshape(_DEPTH, -1), tiled)
+
+    # An extreme may meet the first row twice, and a sum starts from nothing.
+    first = term(flat[: block // _DEPTH], *tiled)
+    start = jax.tree.map(jnp.zeros_like, first) if combine is jnp.add else first
+    running = lax.fori_loop(0, steps, lambda index, running: jax.tree.map(combine, running, part(index)), start)
+    return jax.tree.map(
+        lambda part, tail: _fold(combine, _itself, jnp.concatenate([part.reshape(abreast, *values.shape[1:]), tail])),
+        running,
+        term(values[len(values) - rest :], *shared),
+    )
+
+
+def _itself(values: Array) -> Array:
+    return values
