@@ -166,6 +166,13 @@ def lagged_products(long: Array, short: Array) -> Array:
     return correlate(pad(long, 0, -lags % 32), short)[:lags]
 
 
-def at(values: Array, index: Array) -> Array:
-    """values[index], for an index known to be in range."""
-    return lax.dynamic_index_in_dim(values, index, keepdims=False, allow_negative_indices=False)
+def at(values: Array, index: Array, axis: int = 0) -> Array:
+    """One slice across `axis`, at an index known to be in range."""
+    return lax.dynamic_index_in_dim(values, index, axis, keepdims=False, allow_negative_indices=False)
+
+
+def when(condition: Array, change: Callable[[Any], Any], state: Any) -> Any:
+    """A loop of one turn or none: unlike `lax.cond`, it updates the state in place."""
+    return lax.while_loop(
+        lambda carry: carry[0], lambda carry: (jnp.array(False), change(carry[1])), (condition, state)
+    )[1]

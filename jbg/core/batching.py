@@ -22,14 +22,16 @@ from jbg.core.devices import cores, on_cpu, shard
 Kernel = Callable[..., Any]
 
 # Numbers that one chunk may hold at a time.
-_CPU_BUDGET = 1 << 23
+_CPU_BUDGET = 1 << 24
 _ACCELERATOR_BUDGET = 1 << 29
+_FEWEST_LANES, _VECTORISED_LANES = 12, 32
 
 
 def chunk_width(footprint: int, cpu_width: int) -> int:
     """Replicates a chunk, for a kernel that holds `footprint` numbers for each and likes `cpu_width`."""
     if on_cpu():
-        return max(1, min(cpu_width, _CPU_BUDGET // footprint))
+        width = min(cpu_width, _CPU_BUDGET // footprint)
+        return width if width >= _VECTORISED_LANES else 1
     return max(1, _ACCELERATOR_BUDGET // footprint)
 
 
@@ -40,7 +42,7 @@ def lanes(kernel: Kernel, width: int) -> Kernel:
         out = kernel(*jax.tree.map(lambda leaf: _moved(leaf, 0, -1), args))
         return jax.tree.map(lambda leaf: _moved(leaf, -1, 0), out)
 
-    return _batched(run_chunk, width)
+    return _batched(run_chunk, width, whole=on_cpu())
 
 
 def rows(kernel: Kernel, width: int) -> Kernel:
@@ -105,10 +107,12 @@ def _moved(leaf: Array, source: int, destination: int) -> Array:
     return move(leaf) if leaf.size in (leaf.shape[0], leaf.shape[-1]) else single_kernel(move)(leaf)
 
 
-def _batched(run_chunk: Kernel, width: int) -> Kernel:
+def _batched(run_chunk: Kernel, width: int, whole: bool = False) -> Kernel:
+    spread = _in_whole_chunks if whole else _in_chunks
+
     @custom_vmap
     def run(*args: Any) -> Any:
-        return _across_cores(lambda *share: _in_chunks(run_chunk, width, share), args)
+        return _across_cores(lambda *share: spread(run_chunk, width, share), args)
 
     @run.def_vmap
     def merge_axis(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
@@ -135,10 +139,24 @@ def _across_cores(run: Kernel, args: Any) -> Any:
     devices = cores()
     if len(devices) < 2 or size < 2:
         return run(*args)
-    if size % len(devices):
-        padded = np.minimum(np.arange(size + -size % len(devices)), size - 1)
-        args = jax.tree.map(lambda leaf: leaf[padded], args)
-    return jax.tree.map(lambda leaf: leaf[:size], shard(run, devices)(*args))
+    return _padded_to(size + -size % len(devices), shard(run, devices), args)
+
+
+def _padded_to(padded: int, run: Kernel, args: Any) -> Any:
+    """`run` on a longer batch, in which the last replicate repeats."""
+    size = _batch_size(args)
+    if padded == size:
+        return run(*args)
+    args = jax.tree.map(lambda leaf: leaf[np.minimum(np.arange(padded), size - 1)], args)
+    return jax.tree.map(lambda leaf: leaf[:size], run(*args))
+
+
+def _in_whole_chunks(run_chunk: Kernel, width: int, args: Any) -> Any:
+    """XLA leaves a few lanes unvectorised, so a small batch is filled up, or taken one replicate at a time."""
+    size = _batch_size(args)
+    if size < _FEWEST_LANES:
+        return _in_chunks(run_chunk, 1, args)
+    return _padded_to(max(size, min(width, _VECTORISED_LANES)), lambda *args: _in_chunks(run_chunk, width, args), args)
 
 
 def _in_chunks(run_chunk: Kernel, width: int, args: Any) -> Any:

@@ -34,7 +34,7 @@ def greater(left: Array, right: Array) -> Array:
     return jnp.where(left > right, left, right)
 
 
-def lesser(left: Array, right: Array) -> Array:
+def lesser(left: Array | float, right: Array) -> Array:
     return jnp.where(left < right, left, right)
 
 

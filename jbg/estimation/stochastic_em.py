@@ -169,7 +169,7 @@ def _toward(old: Any, new: Any, share: Array) -> Any:
 def _fit_batch(
     key: Array, chain: Chain, observed: Observed, start: Params, schedule: Schedule, sampler: str, fixed: frozenset
 ) -> EMFit:
-    width = sweeps.chunk_width(sampler, chain.signal.shape[-1], start.wavelet.shape[-1])
+    width = sweeps.chunk_width(sampler, chain.signal, start.wavelet.shape[-1])
     return batching.broadcast_call(
         batching.rows(partial(_fit, schedule, sampler, fixed), width),
         key,

@@ -154,7 +154,7 @@ def _fit(taps: int, steps: int, fixed: frozenset[str], observed: Observed, start
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
 def _fit_batch(observed: Observed, start: StudentParams | None, taps: int, steps: int, fixed: frozenset) -> StudentFit:
-    width = banded.chunk_width(observed.trace.shape[-1] + taps, taps)
+    width = banded.chunk_width(observed.trace.shape[-1] + taps, taps, observed.trace.dtype)
     return batching.broadcast_call(
         batching.rows(partial(_fit, taps, steps, fixed), width),
         observed=(observed, problem.OBSERVED_RANKS),

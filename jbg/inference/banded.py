@@ -4,20 +4,29 @@ Arrays have replicates on their last axis. The sites in play live in a ring, sit
 its size, so that the shift of equation (2) moves no data.
 """
 
+import functools
+import operator
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jbg.core import arrays, batching
 from jbg.core.arrays import at
-from jbg.core.compiling import LIBRARY_SIZE, single_kernel
+from jbg.core.compiling import single_kernel
+from jbg.core.devices import on_cpu
+from jbg.core.elementary import log
 
 _LANES = 32
+_MOST_LANE_BYTES = 6400  # of one replicate's matrix; past this the lanes no longer fit in the cache
 
 
 class Pivots(NamedTuple):
-    """What eliminating each site left: its pivot, its right side, and its links to the ring."""
+    """What eliminating each site left: its pivot, its right side, and its links to the ring.
+
+    A site's links lie flat, replicates and all, since XLA vectorises a copy only if it is long.
+    """
 
     d: Array
     z: Array
@@ -39,9 +48,9 @@ class Marginals(NamedTuple):
     gain: Array
 
 
-def chunk_width(sites: int, taps: int) -> int:
+def chunk_width(sites: int, taps: int, dtype: np.dtype) -> int:
     """Short wavelets vectorise over replicates, and long ones over their own taps."""
-    return batching.chunk_width(4 * sites * (taps + 2), _LANES if taps**2 * _LANES < LIBRARY_SIZE else 1)
+    return batching.chunk_width(2 * sites * (taps + 4), _LANES if taps**2 * dtype.itemsize <= _MOST_LANE_BYTES else 1)
 
 
 def innovations(
@@ -56,16 +65,15 @@ def innovations(
 
         def step(carry: tuple, now: tuple[Array, ...]) -> tuple:
             (covariance, mean, slot), (sample, noise, seen, entering) = carry, now
-            g = lax.optimization_barrier(lax.dynamic_slice_in_dim(twice, size - slot, size))
-            link = lax.optimization_barrier(_times(covariance, g))
+            link, g = _times_turned(covariance, twice, slot), turned(twice, slot)
             spread, innovation = _inner(link, g) + noise, sample - _inner(mean, g)
-            whitener = jnp.where(seen, lax.rsqrt(jnp.where(seen, spread, 1)), 0)
-            link = lax.optimization_barrier(link * whitener)
+            whitener = jnp.where(seen, 1 / jnp.sqrt(jnp.where(seen, spread, 1)), 0)
+            link = link * whitener
             mean = mean + link * (innovation * whitener)
             state = lax.dynamic_slice_in_dim(jnp.concatenate([mean, mean]), slot, taps if keep_means else 0)
             # The oldest site leaves its slot, and the next one enters with its prior.
             free = (slot + taps) % size
-            here = (jnp.arange(size) == free)[:, None]
+            here = _at_slot(free, size)
             covariance = _with_row(covariance - link[:, None] * link, jnp.where(here, entering, 0), free)
             return (covariance, jnp.where(here, 0, mean), _next(slot, size)), (innovation, spread, state[::-1])
 
@@ -82,23 +90,30 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array) ->
     Pivots leave out the prior, so a variance may be 0.
     """
     ring = _ring_of(wavelet)
-    size = len(ring)
+    size, width = ring.shape
+
+    others = np.tile(np.arange(ring.size) >= width, 2).astype(ring.dtype)
+
+    @single_kernel
+    def with_sample(matrix: Array, twice: Array, slot: Array, weight: Array) -> Array:
+        return at(matrix, slot, 1) + weight * twice[0] * turned(twice, slot)
 
     def run(ring: Array, inputs: tuple[Array, ...]) -> Pivots:
         twice = jnp.concatenate([ring, ring])
 
         def step(carry: tuple, now: tuple[Array, ...]) -> tuple:
             (matrix, right, slot), (weight, weighted, variance) = carry, now
-            g = lax.optimization_barrier(lax.dynamic_slice_in_dim(twice, size - slot, size))
-            keep = (jnp.arange(size) != slot).astype(g.dtype)[:, None]
-            row = at(matrix, slot) + weight * ring[0] * g
+            g, row = turned(twice, slot), with_sample(matrix, twice, slot, weight)
             d, z = at(row, slot), at(right, slot) + weighted * ring[0]
             t = variance / (1 + variance * d)
-            c, wg, tc, keep, z = lax.optimization_barrier((row * keep, weight * g, t * row, keep, z))
-            matrix = (matrix + wg[:, None] * g - tc[:, None] * c) * keep[:, None] * keep
-            return (matrix, (right + weighted * g - tc * z) * keep, _next(slot, size)), Pivots(d, z, c)
+            matrix = matrix + (weight * g)[:, None] * g - (t * row)[:, None] * row
+            # The site's column was read, and its row is cleared. The rest of the column goes before it is read again.
+            matrix = _with_slice(matrix, jnp.zeros_like(row), slot, 0)
+            right = jnp.where(_at_slot(slot, size), 0, right + weighted * g - t * z * row)
+            c = row.ravel() * turned(others, slot * width)
+            return (matrix, right, _next(slot, size)), Pivots(d, z, c)
 
-        start = (jnp.zeros((size, *ring.shape), ring.dtype), jnp.zeros_like(ring), jnp.int32(0))
+        start = (jnp.zeros((size, size, width), ring.dtype), jnp.zeros_like(ring), jnp.int32(0))
         return lax.scan(step, start, inputs)[1]
 
     weights, weighted = (arrays.pad(values, 0, len(wavelet) - 1) for values in (weights, weights * trace))
@@ -111,51 +126,65 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
     With `flips` it is a Gibbs sweep: each site takes its other variance if that gains more than its
     threshold, and the moments of the ring are corrected by a rank-one update.
     """
-    sites, size, width = pivots.c.shape
+    sites, size, width = _shape_of(pivots)
 
-    def step(carry: tuple, now: tuple[Pivots, Array, Flips | None]) -> tuple[tuple, Marginals]:
-        (covariance, mean, slot), ((d, z, c), v, flip) = carry, now
-        h = lax.optimization_barrier(_times(covariance, c))
+    def step(carry: tuple, now: tuple[Array, ...]) -> tuple[tuple, Marginals]:
+        (covariance, mean, slot), (z, c, t, *flip) = carry, now
+        h, c = single_kernel(_times)(covariance, c), c.reshape(size, width)
         a, b = _inner(h, c), z - _inner(mean, c)
-        t = v / (1 + v * d)
         gain = jnp.zeros_like(t)
-        if flip is not None:
-            other = flip.variances / (1 + flip.variances * d)
-            change = other - t
-            slack = 1 - change * a
-            gain = (change * b * b / slack - jnp.log((1 + flip.variances * d) * slack / (1 + v * d))) / 2
-            taken = gain > flip.thresholds
-            t, slack = jnp.where(taken, other, t), jnp.where(taken, slack, 1)
-            pull = lax.optimization_barrier(jnp.where(taken, change, 0) / slack * h)
-            covariance = covariance + pull[:, None] * h
-            mean = mean - pull * b
-            h, a, b = h / slack, a / slack, b / slack
-        here = (jnp.arange(size) == slot)[:, None]
-        row, mean = lax.optimization_barrier((jnp.where(here, t + t * t * a, -t * h), jnp.where(here, t * b, mean)))
-        covariance = _with_row(covariance, row, slot)
-        in_order = lax.dynamic_slice_in_dim(jnp.concatenate([row, row]) if lags > 1 else row, slot, lags)
-        return (covariance, mean, _previous(slot, size)), Marginals(at(mean, slot), in_order, gain)
+        if flip:
+            change, ratio, threshold = flip
+            gain = single_kernel(_flip_gain)(a, b, change, ratio)
+            flipped = functools.partial(_flipped, jnp.where(gain > threshold, change, 0))
+            state = (covariance, mean, h, a, b, t)
+            # Flips are rare, but an accelerator would have to ask the host whether there is one.
+            state = arrays.when(jnp.any(gain > threshold), flipped, state) if on_cpu() else flipped(state)
+            covariance, mean, h, a, b, t = state
+        here = _at_slot(slot, size).astype(t.dtype)
+        variance = t + t * t * a
+        row = here * variance + (here - 1) * t * h
+        covariance, mean = _with_row(covariance, row, slot), _with_slice(mean, t * b, slot, 0)
+        in_order = lax.dynamic_slice_in_dim(jnp.concatenate([row, row]), slot, lags) if lags > 1 else variance[None]
+        return (covariance, mean, _previous(slot, size)), Marginals(t * b, in_order, gain)
 
-    def run(inputs: tuple[Pivots, Array, Flips | None]) -> Marginals:
+    def run(inputs: tuple[Array, ...]) -> Marginals:
         mean = jnp.zeros((size, width), pivots.d.dtype)
         start = (jnp.zeros((size, size, width), mean.dtype), mean, jnp.int32((sites - 1) % size))
         return lax.scan(step, start, inputs, reverse=True)[1]
 
-    return single_kernel(run)((pivots, variances, flips))
+    old = 1 + variances * pivots.d
+    inputs: tuple[Array, ...] = (pivots.z, pivots.c, variances / old)
+    if flips is not None:
+        new = 1 + flips.variances * pivots.d
+        inputs += ((flips.variances - variances) / (old * new), new / old, flips.thresholds)
+    return single_kernel(run)(inputs)
+
+
+def _flip_gain(a: Array, b: Array, change: Array, ratio: Array) -> Array:
+    slack = 1 - change * a
+    return jnp.where(slack > 0, change * b * b / slack - log(ratio * slack), jnp.nan) / 2
+
+
+def _flipped(change: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+    covariance, mean, h, a, b, t = state
+    growth = 1 / (1 - change * a)
+    pull = change * growth * h
+    return covariance + pull[:, None] * h, mean - pull * b, h * growth, a * growth, b * growth, t + change
 
 
 def solve(pivots: Pivots, variances: Array, right: Array) -> Array:
     """The information filter's system solved for another right side, in O(nL)."""
-    sites, size, width = pivots.c.shape
+    sites, size, width = _shape_of(pivots)
 
     def forward(carry: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         (ring, slot), (t, c, right) = carry, now
         tz = t * (at(ring, slot) + right)
-        return (jnp.where((jnp.arange(size) == slot)[:, None], 0, ring - c * tz), _next(slot, size)), tz
+        return (jnp.where(_at_slot(slot, size), 0, ring - c.reshape(size, width) * tz), _next(slot, size)), tz
 
     def backward(carry: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         (ring, slot), (t, c, tz) = carry, now
-        x = tz - t * _inner(ring, c)
+        x = tz - t * _inner(ring, c.reshape(size, width))
         return (lax.dynamic_update_index_in_dim(ring, x, slot, 0), _previous(slot, size)), x
 
     def run(t: Array, c: Array, right: Array) -> Array:
@@ -172,11 +201,32 @@ def _ring_of(wavelet: Array) -> Array:
     return arrays.pad(wavelet[::-1], 0, -len(wavelet) % 8 if alone else 0)
 
 
+def _shape_of(pivots: Pivots) -> tuple[int, int, int]:
+    sites, width = pivots.d.shape
+    return sites, pivots.c.shape[1] // width, width
+
+
+def _at_slot(slot: Array, size: int) -> Array:
+    return (jnp.arange(size) == slot)[:, None]
+
+
+def turned(twice: Array, slot: Array) -> Array:
+    """A ring, given twice over, with its first entry moved to `slot`."""
+    size = len(twice) // 2
+    return lax.dynamic_slice_in_dim(twice, size - slot, size, allow_negative_indices=False)
+
+
+@single_kernel
+def _times_turned(symmetric: Array, twice: Array, slot: Array) -> Array:
+    return _times(symmetric, turned(twice, slot))
+
+
 def _with_row(symmetric: Array, row: Array, slot: Array) -> Array:
-    row = lax.optimization_barrier(row)
-    for axis in (0, 1):
-        symmetric = lax.dynamic_update_index_in_dim(symmetric, row, slot, axis, allow_negative_indices=False)
-    return symmetric
+    return _with_slice(_with_slice(symmetric, row, slot, 0), row, slot, 1)
+
+
+def _with_slice(matrix: Array, values: Array, slot: Array, axis: int) -> Array:
+    return lax.dynamic_update_index_in_dim(matrix, values, slot, axis, allow_negative_indices=False)
 
 
 def _next(slot: Array, size: int) -> Array:
@@ -194,6 +244,7 @@ def _inner(left: Array, right: Array) -> Array:
 
 
 def _times(symmetric: Array, vector: Array) -> Array:
+    vector = vector.reshape(symmetric.shape[1:])
     if vector.shape[1] == 1:
         return arrays.matmul(vector[:, 0], symmetric[..., 0])[:, None]
-    return jnp.sum(symmetric * vector[:, None], 0)
+    return functools.reduce(operator.add, (row * entry for row, entry in zip(symmetric, vector, strict=True)))

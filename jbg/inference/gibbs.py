@@ -123,7 +123,7 @@ def _sample(key: Array, start: Chain, observed: Observed, params: Params, sample
 
 
 def _call(kernel: batching.Kernel, sampler: str, key: Array, start: Chain, observed: Observed, params: Params) -> Any:
-    width = sweeps.chunk_width(sampler, start.signal.shape[-1], params.wavelet.shape[-1])
+    width = sweeps.chunk_width(sampler, start.signal, params.wavelet.shape[-1])
     return batching.broadcast_call(
         batching.lanes(kernel, width),
         key,

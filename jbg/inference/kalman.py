@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, batching, checks
+from jbg.core import arrays, batching, checks, folding
+from jbg.core.elementary import log
 from jbg.inference import banded, problem
 from jbg.inference.problem import Observed
 
@@ -65,7 +66,7 @@ def checked(
 
 @partial(jax.jit, static_argnums=0)
 def _call(kernel: Callable, observed: Observed, wavelet: Array, variances: Array, noise_var: Array) -> Any:
-    width = banded.chunk_width(variances.shape[-1], wavelet.shape[-1])
+    width = banded.chunk_width(variances.shape[-1], wavelet.shape[-1], wavelet.dtype)
     return broadcast(batching.lanes(kernel, width), observed, wavelet, variances, noise_var)
 
 
@@ -96,8 +97,8 @@ def _log_likelihood(observed: Observed, wavelet: Array, variances: Array, noise_
     _, innovations, spread = _filter(observed, wavelet, variances, noise_var, keep_means=False)
     seen = problem.without_missing(observed).weights > 0
     spread = jnp.where(seen, spread, 1)
-    terms = jnp.square(innovations * lax.rsqrt(spread)) + jnp.log(2 * math.pi * spread)
-    return -jnp.sum(jnp.where(seen, terms, 0), 0) / 2
+    terms = innovations * (innovations / spread) + log(2 * math.pi * spread)
+    return -folding.total(jnp.where(seen, terms, 0)) / 2
 
 
 def _smooth(observed: Observed, wavelet: Array, variances: Array, noise_var: Array) -> Smoothed:

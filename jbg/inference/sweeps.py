@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, batching, streams
+from jbg.core import arrays, batching, folding, streams
 from jbg.core.compiling import single_kernel
+from jbg.core.elementary import log
 from jbg.inference import banded, problem
 from jbg.inference.problem import Observed
 from jbg.model import Params, site_variances
@@ -33,7 +34,7 @@ class Expected(NamedTuple):
 def collapsed(seed: Array, step: Array, chain: Chain, observed: Observed, params: Params) -> tuple[Chain, Expected]:
     """M1: draw each indicator given the others, with all the amplitudes integrated out."""
     uniform, _ = streams.draws(seed, step, chain.spikes.shape[:1], observed.trace.dtype)
-    return _flip(chain.spikes, observed, params, _logit(uniform))
+    return _flip(chain.spikes, observed, params, single_kernel(_logit)(uniform))
 
 
 def best_flips(spikes: Array, observed: Observed, params: Params) -> Array:
@@ -44,7 +45,7 @@ def best_flips(spikes: Array, observed: Observed, params: Params) -> Array:
 def _flip(spikes: Array, observed: Observed, params: Params, least_log_odds: Array) -> tuple[Chain, Expected]:
     trace, weights, wavelet, unit = problem.normalise(observed, params.wavelet, params.noise_var)
     variances, others = (site_variances(state, params) / unit / unit for state in (spikes, ~spikes))
-    prior_odds = jnp.where(spikes, -1, 1) * _logit(params.rate)
+    prior_odds = jnp.where(spikes, -1, 1) * jnp.log(params.rate / (1 - params.rate))
     flips = banded.Flips(others, least_log_odds - prior_odds)
     mean, lags, gain = banded.substitute(banded.eliminate(trace, weights, wavelet, variances), variances, 1, flips)
     probability = jax.nn.sigmoid(jnp.where(spikes, -1, 1) * (gain + prior_odds))
@@ -67,13 +68,13 @@ def joint(seed: Array, step: Array, chain: Chain, observed: Observed, params: Pa
         return padded.reshape(count, taps, width).swapaxes(0, 1)
 
     signal = chain.signal / unit
-    tail = (blocks + 1) * taps - len(trace) - taps
-    spread = arrays.pad(weights, taps - 1, tail)
-    residual = arrays.pad(weights * (trace - arrays.convolve(signal, wavelet)), taps - 1, tail)
+    residual = by_colour(weights * (trace - arrays.convolve(signal, wavelet)), taps - 1, blocks + 1)
     d = by_colour(arrays.back_project(weights, wavelet * wavelet), 0, blocks)
     uniform, normal = streams.draws(seed, step, (taps, blocks), trace.dtype)
-    inputs = (jnp.arange(taps), by_colour(signal, 0, blocks), d, uniform, normal)
-    new, b, p = single_kernel(_visit_colours)(residual, spread, wavelet, spike_var, background_var, params.rate, inputs)
+    inputs = (by_colour(signal, 0, blocks), d, uniform, normal)
+    new, b, p = single_kernel(_visit_colours)(
+        (residual, by_colour(weights, taps - 1, blocks + 1)), wavelet, (spike_var, background_var, params.rate), inputs
+    )
     t1, t0 = spike_var / (1 + spike_var * d), background_var / (1 + background_var * d)
     t = t0 + p * (t1 - t0)
     square = t + (p * t1 * t1 + (1 - p) * t0 * t0) * b * b
@@ -82,43 +83,51 @@ def joint(seed: Array, step: Array, chain: Chain, observed: Observed, params: Pa
 
 
 def _visit_colours(
-    residual: Array, weights: Array, wavelet: Array, spike_var: Array, background_var: Array, rate: Array, inputs: tuple
+    samples: tuple[Array, Array], wavelet: Array, prior: tuple[Array, ...], sites: tuple[Array, ...]
 ) -> tuple[Array, ...]:
-    """Each site's new amplitude, its correlation with the data, and its chance of being a spike."""
-    taps, width = wavelet.shape
-    span, prior_odds = len(residual) - taps + 1, (1 - rate) / rate
+    """Each site's new amplitude, its correlation with the data, and its chance of being a spike.
 
-    def visit(residual: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
-        colour, old, d, uniform, normal = now
-        near = lax.dynamic_slice_in_dim(residual, colour, span, allow_negative_indices=False).reshape(-1, taps, width)
-        b = lax.optimization_barrier(
-            d * old + functools.reduce(operator.add, (near[:, i] * wavelet[i] for i in range(taps)))
-        )
-        on, off = 1 + spike_var * d, 1 + background_var * d
-        evidence = (spike_var - background_var) / (on * off) * b * b / 2
-        probability = lax.optimization_barrier(
-            1 / (1 + prior_odds * jnp.sqrt(on / off) * jnp.exp(-jnp.minimum(evidence, 80)))
-        )
-        variance = jnp.where(uniform < probability, spike_var, background_var)
-        t = variance / (1 + variance * d)
-        new = lax.optimization_barrier(t * b + jnp.sqrt(t) * normal)
-        w = lax.dynamic_slice_in_dim(weights, colour, span, allow_negative_indices=False).reshape(near.shape)
-        near = lax.optimization_barrier(near + w * (old - new)[:, None] * wavelet).reshape(span, width)
-        return lax.dynamic_update_slice_in_dim(residual, near, colour, 0, allow_negative_indices=False), (
-            new,
-            b,
-            probability,
-        )
+    `samples` are the weighted residual and the weights, by colour. A site sees one sample of every colour:
+    in its own block from its own colour on, and in the next block before that.
+    """
+    (residual, weights), taps, twice = samples, len(wavelet), jnp.concatenate([wavelet, wavelet])
 
-    return lax.scan(visit, residual, inputs)[1]
+    @single_kernel
+    def match(residual: Array, twice: Array, colour: Array) -> Array:
+        rows = (jnp.where(i < colour, row[1:], row[:-1]) for i, row in enumerate(residual))
+        return functools.reduce(operator.add, map(operator.mul, rows, banded.turned(twice, colour)))
+
+    def visit(residual: Array, colour: Array) -> tuple[Array, tuple[Array, ...]]:
+        new, b, probability, fall = single_kernel(_draw_sites)(match(residual, twice, colour), colour, sites, prior)
+        fall = jnp.where((jnp.arange(taps) < colour)[:, None, None], fall[:-1], fall[1:])
+        return residual + weights * fall * banded.turned(twice, colour)[:, None], (new, b, probability)
+
+    return lax.scan(visit, residual, jnp.arange(taps, dtype=jnp.int32))[1]
+
+
+def _draw_sites(match: Array, colour: Array, sites: tuple[Array, ...], prior: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Equation (7) for the sites of one colour. The last result is how far each amplitude fell, between zeros."""
+    (old, d, uniform, normal), (spike_var, background_var, rate) = (arrays.at(a, colour) for a in sites), prior
+    b, on, off = match + d * old, 1 + spike_var * d, 1 + background_var * d
+    evidence = (spike_var - background_var) / (on * off) * b * b / 2
+    probability = rate / (rate + (1 - rate) * jnp.sqrt(on / off) * jnp.exp(-folding.lesser(80, evidence)))
+    variance = jnp.where(uniform < probability, spike_var, background_var)
+    t = variance / (1 + variance * d)
+    new = t * b + jnp.sqrt(t) * normal
+    return new, b, probability, arrays.pad(old - new, 1, 1)
 
 
 SWEEPS = {"collapsed": collapsed, "joint": joint}
 
 
-def chunk_width(sampler: str, sites: int, taps: int) -> int:
-    return banded.chunk_width(sites, taps) if sampler == "collapsed" else batching.chunk_width(32 * sites, 32)
+def chunk_width(sampler: str, signal: Array, taps: int) -> int:
+    sites = signal.shape[-1]
+    return (
+        banded.chunk_width(sites, taps, signal.dtype)
+        if sampler == "collapsed"
+        else batching.chunk_width(32 * sites, 32)
+    )
 
 
 def _logit(probability: Array) -> Array:
-    return jnp.log(probability / (1 - probability))
+    return log(probability / (1 - probability))

@@ -8,7 +8,6 @@ Units make the noise variance 1. With G = HᵀWH and S the spikes, A = G[S, S] +
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -100,7 +99,7 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
 
     def fill(slots: _Slots, slot: Array, site: Array) -> _Slots:
         row = arrays.matmul(echo(site), design.by_sample)
-        links = lax.dynamic_index_in_dim(slots.solved, site, 1, keepdims=False, allow_negative_indices=False)
+        links = at(slots.solved, site, 1)
         fresh = (
             row - arrays.matmul(row.at[jnp.maximum(slots.site, 0)].get(mode="promise_in_bounds"), slots.solved)[:SITES]
         )
@@ -149,7 +148,7 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
         energy, match, blocked, feed = without(slots, slot)
         placed = jnp.where(slot_ids == slot, site, slots.site)
         slots = _Slots(placed, emptied(slots, slot, feed), energy, match, blocked + conflicts(site))
-        return _when(site >= 0, lambda slots: fill(slots, slot, site), slots)
+        return arrays.when(site >= 0, lambda slots: fill(slots, slot, site), slots)
 
     def next_slot(slots: _Slots, after: Array, stay_empty: Array) -> Array:
         """Empty slots that would stay empty are passed over, as long as that chance is known."""
@@ -169,7 +168,7 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
             reached = (arrays.matmul(others, design.running_sum) > left) & (others > 0)
             return move(slots, slot, _first(reached))
 
-        slots = _when(left >= 0, choose, slots)
+        slots = arrays.when(left >= 0, choose, slots)
         stay_empty = jnp.where(left >= 0, 0, jnp.where(site >= 0, stay_empty, stay / total))
         return slots, next_slot(slots, turn, stay_empty), stay_empty
 
@@ -227,10 +226,3 @@ def _padded(links: Array, covariances: Array, mean: Array) -> Array:
 def _first(mask: Array) -> Array:
     from_end = arrays.largest(jnp.where(mask, jnp.arange(len(mask), 0, -1, dtype=jnp.int32), 0))
     return jnp.where(from_end > 0, len(mask) - from_end, _NOWHERE)
-
-
-def _when(condition: Array, change: Callable[[_Slots], _Slots], slots: _Slots) -> _Slots:
-    """A loop of one turn or none: unlike `lax.cond`, it updates the slots in place."""
-    return lax.while_loop(
-        lambda carry: carry[0], lambda carry: (jnp.array(False), change(carry[1])), (condition, slots)
-    )[1]
