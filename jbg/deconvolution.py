@@ -87,6 +87,7 @@ def deconvolve(
     def solve(keys: Array, traces: Any, wavelet: Any) -> Fit:
         traces, offset = within_precision(traces)
         if wavelet is None:
+            prepare_to_apply(keys, traces, taps, rules)
             learned = learn_wavelet(keys, traces, taps, rules, effort, gather)
         else:
             learned = Learned(wavelet.astype(traces.dtype), np.zeros((), np.int32))
@@ -138,11 +139,18 @@ def learn_wavelet(keys: Array, traces: Any, taps: int, rules: Rules, effort: flo
 
 
 def apply_wavelet(
-    keys: Array, traces: Any, learned: Learned, rules: Rules, effort: float, origin: int, offset: Any = 0.0
+    keys: Array,
+    traces: Any,
+    learned: Learned,
+    rules: Rules,
+    effort: float,
+    origin: int,
+    offset: Any = 0.0,
+    only_compile: bool = False,
 ) -> Fit:
     """The second half of `deconvolve`."""
     return batching.broadcast_call(
-        dispatch.heavy(_apply, (rules,), 128 * (traces.shape[-1] + learned.wavelet.shape[-1])),
+        dispatch.heavy(_apply, (rules,), 128 * (traces.shape[-1] + learned.wavelet.shape[-1]), only_compile),
         keys,
         traces=(traces, 1),
         learned=(learned, Learned(1, 0)),
@@ -150,6 +158,12 @@ def apply_wavelet(
         origin=(np.asarray(origin, np.int32), 0),
         offset=(np.asarray(offset, traces.dtype), 0),
     )
+
+
+def prepare_to_apply(keys: Array, traces: Any, taps: int, rules: Rules) -> None:
+    """Have the second half compile in the background, while the first compiles and runs."""
+    placeholder = Learned(np.zeros(taps, traces.dtype), np.zeros((), np.int32))
+    apply_wavelet(keys, traces, placeholder, rules, 1.0, 0, only_compile=True)
 
 
 def _again_in_float64(fit: Fit, solve: Callable[..., Fit], keys: Array, inputs: tuple, gather: bool) -> Fit:

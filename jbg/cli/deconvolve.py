@@ -44,6 +44,7 @@ def _fits(job: Job, settings: Settings, chunk_size: int | None) -> Iterator[tupl
         return batching.fold_in_each(key, job.rows[places]), traces
 
     def learn(keys: jax.Array, traces: np.ndarray, gather: bool) -> Learned:
+        deconvolution.prepare_to_apply(keys, traces, job.taps, rules)
         return deconvolution.learn_wavelet(keys, traces, job.taps, rules, settings.effort, gather)
 
     common = None

@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jbg.core.compiling import single_kernel
+from jbg.core.elementary import bits_of
 from jbg.status import failed
 
 _TAPS_A_BLOCK = 40
@@ -108,9 +108,8 @@ def unit_of(magnitude: Array) -> Array:
     """A power of two near `magnitude`. Dividing by it is exact, and it is constant to `grad`."""
     magnitude = lax.stop_gradient(magnitude)
     usable = jnp.isfinite(magnitude) & (magnitude >= jnp.finfo(magnitude.dtype).tiny)
-    whole = np.dtype(f"uint{8 * magnitude.dtype.itemsize}")
     mantissa = jnp.finfo(magnitude.dtype).nmant
-    bits = lax.bitcast_convert_type(jnp.where(usable, magnitude, 1), whole)
+    bits = bits_of(jnp.where(usable, magnitude, 1))
     return lax.bitcast_convert_type((bits >> mantissa) << mantissa, magnitude.dtype)
 
 
@@ -143,10 +142,9 @@ def with_status(status: Array, *numbers: Any) -> tuple:
     return (*jax.tree.map(lambda leaf: jnp.where(failed(status), jnp.nan, leaf), numbers), status)
 
 
-def largest(values: Array) -> Array:
+def short_max(values: Array) -> Array:
     """The maximum of a short vector with no negative entry, inline. Such floats order as their bits do."""
-    bits = lax.bitcast_convert_type(values, np.dtype(f"int{8 * values.dtype.itemsize}"))
-    return lax.bitcast_convert_type(jnp.max(bits), values.dtype)
+    return lax.bitcast_convert_type(jnp.max(bits_of(values)), values.dtype)
 
 
 def moving_sum(values: Array, reach: int) -> Array:
@@ -172,7 +170,7 @@ def at(values: Array, index: Array, axis: int = 0) -> Array:
 
 
 def when(condition: Array, change: Callable[[Any], Any], state: Any) -> Any:
-    """A loop of one turn or none: unlike `lax.cond`, it updates the state in place."""
+    """A loop of one turn or none. Unlike `lax.cond` it works in place, and under `vmap` runs only if some need it."""
     return lax.while_loop(
         lambda carry: carry[0], lambda carry: (jnp.array(False), change(carry[1])), (condition, state)
     )[1]

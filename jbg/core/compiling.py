@@ -61,6 +61,11 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: (differentiable if on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES else plain)(*args)
 
 
+def quick_options() -> dict[str, Any]:
+    """Settings that compile a large program sooner on a CPU. JAX 0.10 still has XLA's older, quicker emitters."""
+    return {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else {}
+
+
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
         yield equation

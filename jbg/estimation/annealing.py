@@ -49,7 +49,9 @@ def run(
     bursts = plan.unruly & ~plan.empty & (rules.min_distance is None)
 
     def redrawn(state: State, step: Array, settled: Array) -> State:
-        clutter = 1.0 if learn else jnp.where(settled >= plan.settling, full_model.clutter(state), 1)
+        clutter = jnp.ones_like(state.rate)
+        if not learn:
+            clutter = arrays.when(settled >= plan.settling, lambda _: full_model.clutter(state), clutter)
         state = single_kernel(partial(_redrawn, rules))(
             seed, number * (1 << 20) + step, state, plan.cooling, clutter, settled >= sampled
         )
@@ -63,7 +65,7 @@ def run(
         new = single_kernel(full_model.refitted)(data, new, coloured, bursts & (step > 2))
         if not learn:
             counts = jnp.where(plan.empty, settled == sampled, (settled >= plan.settling) & (settled < sampled))
-            total = single_kernel(partial(_added, rules))(total, new, counts)
+            total = arrays.when(counts, lambda total: single_kernel(partial(_added, rules))(total, new), total)
         cooling = (new.contrast > jnp.minimum(0.99 * plan.cooling, 1.15) * state.contrast) & (step < _MOST_COOLING)
         return new, total, step + 1, settled + ((settled >= plan.settling) | ~cooling)
 
@@ -86,5 +88,5 @@ def _redrawn(
     return state._replace(signal=signal, contrast=contrast)
 
 
-def _added(rules: Rules, total: Tally, state: State, counts: Array) -> Tally:
-    return jax.tree.map(lambda old, new: old + counts * new, total, tally(rules, state))
+def _added(rules: Rules, total: Tally, state: State) -> Tally:
+    return jax.tree.map(jnp.add, total, tally(rules, state))

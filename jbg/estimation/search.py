@@ -146,7 +146,7 @@ def _first_wavelet(rules: Rules, start: Start, data: Observed, best: State, null
     def window() -> Array:
         place = starts.energetic_window(jnp.where(start.unruly, null.innovations, values), taps, start.k)
         wavelet = lax.dynamic_slice_in_dim(arrays.pad(values, 0, taps), place, taps)
-        return lax.cond(start.source == Source.RELAXED, relaxed, lambda wavelet: wavelet, wavelet)
+        return arrays.when(start.source == Source.RELAXED, relaxed, wavelet)
 
     def relaxed(wavelet: Array) -> Array:
         flat = Observed(values, data.weights.ravel())

@@ -137,7 +137,7 @@ def redraw(rules: Rules, design: Design, prior: Prior, window: Window, draws: Dr
             mode, width = _tilted(z)
             gain += jnp.log(math.tau * (mode * width) ** 2 / spread.astype(jnp.float32)) / 2 - (mode - z) ** 2 / 2
         gain = jnp.where(allowed, gain, -jnp.inf)
-        top = arrays.largest(jnp.maximum(gain, 0))
+        top = arrays.short_max(jnp.maximum(gain, 0))
         sharpness = jnp.where(prior.greedy, 1e6, 1).astype(jnp.float32)
         # Any free slot could hold the same spike, so each gets only its share of a birth.
         free = jnp.sum((slots.site < 0) | (slot_ids == slot), dtype=jnp.float32)
@@ -224,5 +224,5 @@ def _padded(links: Array, covariances: Array, mean: Array) -> Array:
 
 
 def _first(mask: Array) -> Array:
-    from_end = arrays.largest(jnp.where(mask, jnp.arange(len(mask), 0, -1, dtype=jnp.int32), 0))
+    from_end = arrays.short_max(jnp.where(mask, jnp.arange(len(mask), 0, -1, dtype=jnp.int32), 0))
     return jnp.where(from_end > 0, len(mask) - from_end, _NOWHERE)

@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jbg.core import batching, compiling
+from jbg.core import batching, compiling, dispatch
 from jbg.core.devices import mesh_of, on_cpu, shard
 from jbg.study.summaries import by_path
 
@@ -40,15 +40,14 @@ class Program:
     def chunks(self, start: int, stop: int) -> Iterator[dict[str, np.ndarray]]:
         """The results of replicates `start` to `stop`, a chunk at a time, on every process."""
         size = self._share * len(self._devices)
-        pending: list[tuple[int, list[Array]]] = []
-        for first in range(start, stop, size):
-            pending.append(
-                (first, _chunk(self._one, self._impl, self._devices, self._share, self.key_data, np.uint32(first)))
-            )
-            # One chunk stays in flight, so that the devices work while the host stores.
-            while len(pending) > (first + size < stop):
-                begin, arrays = pending.pop(0)
-                yield {name: np.asarray(array)[: stop - begin] for name, array in zip(self.leaves, arrays, strict=True)}
+        firsts, run = (
+            range(start, stop, size),
+            functools.partial(_chunk, self._one, self._impl, self._devices, self._share),
+        )
+        # One chunk stays in flight, so that the devices work while the host stores.
+        results = dispatch.ahead((run(self.key_data, np.uint32(first)) for first in firsts), 1)
+        for first, arrays in zip(firsts, results, strict=True):
+            yield {name: np.asarray(array)[: stop - first] for name, array in zip(self.leaves, arrays, strict=True)}
 
     def tree(self, arrays: dict[str, np.ndarray]) -> Any:
         """Named arrays, back in the shape that the replicate function gave them."""

@@ -1,5 +1,3 @@
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,13 +6,8 @@ from jax import lax
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
-import jbg
-from jbg import mixture
 from jbg.core import arrays, elementary, folding, streams
 from jbg.core.compiling import single_kernel
-from jbg.core.devices import on_cpu
-from jbg.estimation import direct, hybrid
-from jbg.inference import gibbs, gml, kalman
 
 
 def test_the_stream_is_threefry():
@@ -72,29 +65,3 @@ def test_a_single_kernel_changes_no_result(size):
     found = jax.jit(lambda values: single_kernel(function)(values, values + 1, 0.5))(values)
     for actual, expected in zip(found, function(values, None, 0.5), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4)
-
-
-KEY, Y, G = jax.random.key(0), np.ones((3, 50), np.float32), np.ones(4, np.float32)
-PARAMS = jbg.Params(G, 0.1, 1.0, 0.0, 0.1)
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda y: (kalman.smooth(y, G, 1.0, 1.0), kalman.filter(y[0], G, 1.0, 1.0), direct.fit(y, G, 1.0, 1.0)),
-        lambda y: (gibbs.sample(KEY, y, PARAMS), gml.local_search(y, PARAMS), hybrid.fit(KEY, y, 4)),
-        lambda y: (mixture.corrected_mgml(y), mixture.ml(y), mixture.gl(y)),
-        lambda y: (jbg.deconvolve(KEY, y, 4, positive=True), jbg.posterior(KEY, y, 4)),
-    ],
-)
-def test_accelerator_programs_have_full_precision_and_no_host_calls(call, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    jax.clear_caches()
-    try:
-        assert not on_cpu()
-        text = jax.jit(call).trace(Y).lower(lowering_platforms=("cuda",)).as_text()
-    finally:
-        jax.clear_caches()
-    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
-    assert all("HIGHEST" in product for product in products)
-    assert not re.search("callback|infeed|outfeed|xla_cpu_small_call", text)

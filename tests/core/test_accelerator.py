@@ -1,0 +1,71 @@
+"""The code that jbg takes on a GPU, checked on whatever device is here."""
+
+import re
+from contextlib import contextmanager
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import jbg
+from jbg import mixture
+from jbg.core.devices import on_cpu
+from jbg.estimation import direct, hybrid
+from jbg.inference import gibbs, gml, kalman
+
+KEY, G = jax.random.key(0), np.array([0.4, -1.0, 0.6, 0.2], np.float32)
+PARAMS = jbg.Params(G, 0.05, 1.0, 0.0, 0.01)
+
+
+@contextmanager
+def as_on(backend):
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: backend)
+        assert on_cpu() == (backend == "cpu")
+        yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda y: (kalman.smooth(y, G, 1.0, 1.0), kalman.filter(y[0], G, 1.0, 1.0), direct.fit(y, G, 1.0, 1.0)),
+        lambda y: (gibbs.sample(KEY, y, PARAMS), gml.local_search(y, PARAMS), hybrid.fit(KEY, y, 4)),
+        lambda y: (mixture.corrected_mgml(y), mixture.ml(y), mixture.gl(y[:, :50])),
+        lambda y: (jbg.deconvolve(KEY, y, 4, positive=True), jbg.posterior(KEY, y, 4)),
+    ],
+)
+def test_programs_have_full_precision_and_no_host_calls(call):
+    with as_on("gpu"):
+        text = jax.jit(call).trace(np.ones((3, 160), np.float32)).lower(lowering_platforms=("cuda",)).as_text()
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert all("HIGHEST" in product for product in products)
+    assert not re.search("callback|infeed|outfeed|xla_cpu_small_call", text)
+
+
+def test_float32_results_agree_with_the_cpu_s():
+    """On a machine with a GPU, this compares the two devices."""
+    truth = jax.device_get(jbg.simulate(jax.random.split(KEY, 13), PARAMS, 160))
+    y = truth.trace
+
+    def results():
+        key = jax.random.key(1)
+        exact = (
+            kalman.log_likelihood(y, G, truth.variances, 0.01),
+            kalman.smooth(y, G, truth.variances, 0.01),
+            [mixture.mgml(z).params for z in (y, y[:, :50])],
+            mixture.ml(y).log_likelihood,
+        )
+        sampled = [gibbs.sample(key, y, PARAMS, 40, sampler).mean for sampler in ("collapsed", "joint")]
+        return jax.device_get((exact, [*sampled, jbg.deconvolve(key, y, 6).signal]))
+
+    with as_on("gpu"):
+        exact, sampled = results()
+    with as_on("cpu"), jax.default_device(jax.devices("cpu")[0]):
+        cpu_exact, cpu_sampled = results()
+    chex.assert_trees_all_close(exact, cpu_exact, rtol=1e-3, atol=1e-5)
+    # Rounding can turn one draw, and so part two chains; most stay together.
+    for found, expected in zip(sampled, cpu_sampled, strict=True):
+        assert np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.02
