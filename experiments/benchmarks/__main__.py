@@ -31,7 +31,7 @@ def main() -> None:
         for size in sizes[: 1 if options.headline else None]:
             for dtype in options.dtype:
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                    new = process.submit(one_run, name, size, dtype, size == sizes[0]).result()
+                    new = process.submit(one_run, name, size, dtype, size in (sizes[0], sizes[-1])).result()
                 print(
                     pd.DataFrame(new).to_string(index=False, header=not rows, na_rep="", float_format="{:.3g}".format),
                     flush=True,

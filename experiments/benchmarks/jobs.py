@@ -14,6 +14,7 @@ from jbg.estimation import direct, hybrid, student_t
 from jbg.inference import gibbs, gml, kalman
 
 PRIOR = (0.03, 1.0, 1e-4, 0.01)  # Table 1's rate, spike, background and noise variances
+_DECONVOLVE = ("deconvolve", "-o", "out", "--force")
 
 
 class Peer(NamedTuple):
@@ -26,8 +27,8 @@ class Peer(NamedTuple):
 class Job(NamedTuple):
     """`ours(keys, *data)` gives jbg's result, and `answer` picks the part that the peers compute too.
 
-    With a `truth`, answers are compared with it rather than with each other. `command` has the options of
-    `jbg deconvolve`. Where `serial` is set, the peers use one core each.
+    With a `truth`, answers are compared with it rather than with each other. `command` has the words that
+    do the job as `jbg ... FILE`. Where `serial` is set, the peers use one core each.
     """
 
     data: tuple[np.ndarray, ...]
@@ -82,7 +83,13 @@ def ml(count: int, n: int) -> Job:
         "gmmx": general(GaussianMixtureSKLearn),
         "scikit-learn": general(GaussianMixture),
     }
-    return Job(_samples(count, n), lambda _, z: mixture.ml(z), lambda found: found.log_likelihood, peers)
+    return Job(
+        _samples(count, n),
+        lambda _, z: mixture.ml(z),
+        lambda found: found.log_likelihood,
+        peers,
+        command=("mixture", "--json"),
+    )
 
 
 def _kalman(smooth: bool, count: int, n: int, taps: int) -> Job:
@@ -97,6 +104,14 @@ def _kalman(smooth: bool, count: int, n: int, taps: int) -> Job:
     if smooth:
         return Job(data, lambda _, *data: kalman.smooth(*data), lambda found: found.mean[:, taps - 1 :], peers)
     return Job(data, lambda _, *data: kalman.log_likelihood(*data), peers=peers)
+
+
+def gradient(count: int, n: int, taps: int) -> Job:
+    """The likelihood's gradient with respect to the wavelet."""
+    ours = jax.jit(jax.grad(lambda _, *data: kalman.log_likelihood(*data).sum(), 2))
+    dynamax = jax.jit(jax.vmap(jax.grad(partial(state_space_peers.dynamax, False), 1)))
+    job = _kalman(False, count, n, taps)
+    return job._replace(ours=ours, peers={"dynamax": Peer(dynamax, 4_000_000 // (n * taps * taps))})
 
 
 def _gibbs(sampler: str, count: int, n: int, taps: int) -> Job:
@@ -116,9 +131,15 @@ def blind(count: int, n: int, taps: int) -> Job:
     truth, _ = _traces(count, n, taps)
     sporco = Peer(_each(lambda trace: sparse_peers.sporco(trace[None], 2 * taps, 0.05)[0][0]), 6)
     ours = partial(jbg.deconvolve, wavelet_length=taps, origin=0)
-    peers = {"SPORCO": sporco} if n < 1000 else None
+    peers = {"SPORCO": sporco} if n < 1000 and count <= 100 else None
     return Job(
-        (truth.trace,), ours, lambda fit: fit.signal, peers, truth.signal[:, -n:], ("--wavelet-length", str(taps)), True
+        (truth.trace,),
+        ours,
+        lambda fit: fit.signal,
+        peers,
+        truth.signal[:, -n:],
+        (*_DECONVOLVE, "--wavelet-length", str(taps)),
+        True,
     )
 
 
@@ -126,8 +147,12 @@ def known(count: int, n: int) -> Job:
     wavelet = jbg.ricker(0.1) / np.linalg.norm(jbg.ricker(0.1))
     truth, _ = _traces(count, n, wavelet, (0.05, 1.0, 0.0, 5e-4))
     solvers = {"LassoLarsCV": sparse_peers.lasso_cv, "pysusie": sparse_peers.susie, "PyLops FISTA": sparse_peers.fista}
-    peers = {name: Peer(_each(partial(solver, wavelet=wavelet)), 8) for name, solver in solvers.items() if n < 1000}
-    command = ("--ricker", "25", "--sample-rate", "250")
+    peers = {
+        name: Peer(_each(partial(solver, wavelet=wavelet)), 8)
+        for name, solver in solvers.items()
+        if n < 1000 and count <= 100
+    }
+    command = (*_DECONVOLVE, "--ricker", "25", "--sample-rate", "250")
     return Job(
         (truth.trace,),
         partial(jbg.deconvolve, wavelet=wavelet),
@@ -149,18 +174,29 @@ def _without_peer(call: Callable[..., Any]) -> Callable[..., Job]:
     return job
 
 
-# For each job, its sizes: (replicates, samples) and, with a wavelet, taps. The first is the headline.
+# For each job, its sizes: (replicates, samples) and, with a wavelet, taps. The first is the headline. It and the
+# last are also timed through the other interfaces.
 JOBS: dict[str, tuple[Callable[..., Job], list[tuple[int, ...]]]] = {
     "mgml": (
         mgml,
-        [(100_000, 70), (1_000_000, 5), (100_000, 20), (7000, 700), (800, 6000), (50, 100_000), (6, 1_000_000)],
+        [
+            (100_000, 70),
+            (1_000_000, 5),
+            (200_000, 20),
+            (30_000, 163),
+            (7000, 700),
+            (800, 6000),
+            (50, 100_000),
+            (6, 1_000_000),
+        ],
     ),
-    "ml": (ml, [(100_000, 70), (100_000, 20), (200, 5000)]),
-    "likelihood": (partial(_kalman, False), [(2000, 200, 10), (500, 300, 40), (1, 100_000, 10), (777, 130, 17)]),
+    "ml": (ml, [(20_000, 70), (50_000, 20), (200, 5000)]),
+    "likelihood": (partial(_kalman, False), [(2000, 200, 10), (777, 130, 17), (500, 300, 40), (1, 100_000, 10)]),
     "smoother": (partial(_kalman, True), [(2000, 200, 10), (500, 300, 40), (1, 100_000, 10)]),
-    "m2": (partial(_gibbs, "joint"), [(2000, 200, 10), (130, 1100, 23)]),
-    "m1": (partial(_gibbs, "collapsed"), [(2000, 200, 10), (130, 500, 23)]),
-    "blind": (blind, [(100, 200, 10), (1, 10_000, 30), (1, 100_000, 30)]),
+    "gradient": (gradient, [(2000, 200, 10), (100, 300, 40)]),
+    "m2": (partial(_gibbs, "joint"), [(2000, 200, 10), (300, 333, 6), (130, 1100, 23)]),
+    "m1": (partial(_gibbs, "collapsed"), [(2000, 200, 10), (300, 333, 6), (130, 500, 23)]),
+    "blind": (blind, [(100, 200, 10), (1000, 200, 10), (1, 100_000, 30), (1, 10_000, 30)]),
     "known": (known, [(100, 300), (1000, 300), (2, 3000), (2, 30_000)]),
     "corrected_mgml": (_without_peer(lambda _, z: mixture.corrected_mgml(z)), [(100_000, 70), (50, 100_000)]),
     "gl": (_without_peer(lambda _, z: mixture.gl(z)), [(100_000, 70), (50, 100_000)]),

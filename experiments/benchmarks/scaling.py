@@ -1,15 +1,17 @@
-"""A study against a bare loop over jit(vmap), and the memory that the largest jobs take."""
+"""A study against a bare loop over jit(vmap), the largest jobs' memory, and the command's first results."""
 
+import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 import jbg
-from experiments.benchmarks.timing import peak_mb, timed
+from experiments.benchmarks.timing import peak_mb, run_command, timed
 from jbg import mixture, study
 
 
@@ -41,9 +43,23 @@ def memory(count: int, n: int, taps: int) -> Iterator[dict[str, Any]]:
     yield {"method": "jbg", "seconds": time.perf_counter() - began, "peak_mb": peak_mb()}
 
 
+def first_results(files: int, n: int, taps: int) -> Iterator[dict[str, Any]]:
+    """The command on a folder of one-trace files, each a little longer than the last, from an empty cache."""
+    params = jbg.Params(np.random.default_rng(0).normal(size=taps), 0.3 / taps, 1.0, 0.0, 0.01)
+    trace = np.asarray(jbg.simulate(jax.random.key(0), params, 2 * n).trace)
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "traces").mkdir()
+        for index in range(files):
+            np.savetxt(Path(folder) / "traces" / f"{index}.csv", trace[: n + index * n // (2 * files)])
+        for words in (["--help"], ["deconvolve", "traces", "-o", "out", "--force", "--wavelet-length", str(taps)]):
+            timing = timed(partial(run_command, folder, *words))
+            yield {"method": f"jbg {words[0]}", "seconds": timing.seconds, "compile_seconds": timing.compile_seconds}
+
+
 # Like `jobs.JOBS`, but each makes its own rows.
 MEASURES: dict[str, tuple[Any, list[tuple[int, ...]]]] = {
     "study": (runner, [(1 << 21, 70)]),
     "study_on_one_core": (runner, [(1 << 21, 70)]),
+    "first_results": (first_results, [(1, 600, 20), (12, 600, 20)]),
     "memory": (memory, [(1, 1_000_000, 64), (100_000, 200, 10)]),
 }

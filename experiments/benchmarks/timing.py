@@ -1,5 +1,6 @@
 """Time one job at one size and precision, in this process: through each interface, then its peers."""
 
+import os
 import resource
 import subprocess
 import sys
@@ -65,8 +66,8 @@ def measure(job: Job, dtype: str, interfaces: bool) -> Iterator[dict[str, Any]]:
     if interfaces:
         yield row("jbg in jit(vmap)", timed(partial(jax.jit(jax.vmap(job.ours)), keys, *on_device)))
         yield row("jbg in study.run", _through_study(job, on_device, count))
-        if job.command and dtype == "float64":
-            yield row("jbg deconvolve", _through_command(job, data[0]))
+        if job.command and dtype == "float64":  # the command's precision
+            yield row(f"jbg {job.command[0]}", _through_command(job, data[0]))
     for name, peer in (job.peers or {}).items():
         part = [array[: peer.most] for array in data]
         with threadpool_limits(1 if job.serial else None):
@@ -100,5 +101,10 @@ def _through_study(job: Job, data: list[jax.Array], count: int) -> Timing:
 def _through_command(job: Job, traces: np.ndarray) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder) / "traces.npy", traces)
-        command = [sys.executable, "-m", "jbg", "deconvolve", "traces.npy", "-o", "out", "--force", *job.command]
-        return timed(lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True).returncode)
+        return timed(partial(run_command, folder, *job.command, "traces.npy"))
+
+
+def run_command(folder: str, *words: str) -> None:
+    """`jbg` in a process of its own, with its compilation cache in the folder (on Linux)."""
+    environment = os.environ | {"XDG_CACHE_HOME": folder, "PYTHONPATH": str(Path(jbg.__file__).parents[1])}
+    subprocess.run([sys.executable, "-m", "jbg", *words], cwd=folder, env=environment, check=True, capture_output=True)

@@ -16,6 +16,7 @@ from jbg.cli import runtime
 from jbg.cli.jobs import chosen_rows
 from jbg.status import Status
 
+_SAMPLES_A_CHUNK = 1 << 23
 _ESTIMATORS: dict[str, Any] = {"mgml": mixture.mgml, "corrected_mgml": mixture.corrected_mgml, "ml": mixture.ml}
 
 
@@ -23,7 +24,11 @@ def run(file: Path, traces: str | None, as_json: bool) -> None:
     recording = io.read(file)
     rows = chosen_rows(recording, traces)
     runtime.start()
-    columns = [_column(recording.names[row], recording.load(np.array([row]))[0]) for row in rows]
+    size = max(_SAMPLES_A_CHUNK // recording.length, 1)
+    estimates = [
+        found for part in np.split(rows, range(size, len(rows), size)) for found in _estimates(recording.load(part))
+    ]
+    columns = [{"name": recording.names[row], **found} for row, found in zip(rows, estimates, strict=True)]
     if as_json:
         print(json.dumps({"file": str(file), "columns": columns}, indent=2))
         return
@@ -39,19 +44,27 @@ def run(file: Path, traces: str | None, as_json: bool) -> None:
     Console().print(table)
 
 
-def _column(name: str, values: np.ndarray) -> dict[str, Any]:
-    """Empty cells are left out: the order of a mixture's samples does not matter."""
-    z = values[~np.isnan(values)]
-    column: dict[str, Any] = {"name": name, "samples": len(z)}
-    for label, estimator in _ESTIMATORS.items():
-        found: Any = jax.device_get(estimator(z if len(z) else values))
-        column[label] = _numbers(found.params._asdict() | {"threshold": found.threshold}) | {
-            "status": Status(found.status).name
-        }
-        if isinstance(found, mixture.MLEstimate):
-            column[label]["standard_errors"] = _numbers(found.standard_errors._asdict())
-    return column
+def _estimates(columns: np.ndarray) -> list[dict[str, Any]]:
+    """Empty cells are left out, since a mixture's samples have no order. Columns of one length make a batch."""
+    counts = np.sum(~np.isnan(columns), 1)
+    estimates: list[dict[str, Any]] = [{"samples": int(count)} for count in counts]
+    for count in np.unique(counts):
+        places = np.flatnonzero(counts == count)
+        z = columns[places]
+        z = z[~np.isnan(z)].reshape(len(z), count) if count else z
+        for label, estimator in _ESTIMATORS.items():
+            found = jax.device_get(estimator(z))
+            for row, place in enumerate(places):
+                estimates[place][label] = _fields(found, row)
+    return estimates
 
 
-def _numbers(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: float(value) if math.isfinite(value) else None for name, value in values.items()}
+def _fields(found: Any, row: int) -> dict[str, Any]:
+    def numbers(values: dict[str, np.ndarray]) -> dict[str, Any]:
+        return {name: float(value[row]) if math.isfinite(value[row]) else None for name, value in values.items()}
+
+    fields = numbers(found.params._asdict() | {"threshold": found.threshold})
+    fields["status"] = Status(found.status[row]).name
+    if isinstance(found, mixture.MLEstimate):
+        fields["standard_errors"] = numbers(found.standard_errors._asdict())
+    return fields

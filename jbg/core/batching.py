@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
 
 from jbg.core.compiling import single_kernel
 from jbg.core.devices import cores, on_cpu, shard
@@ -43,6 +44,25 @@ def lanes(kernel: Kernel, width: int) -> Kernel:
         return jax.tree.map(lambda leaf: _moved(leaf, -1, 0), out)
 
     return _batched(run_chunk, width, whole=on_cpu())
+
+
+def scalar_lanes(kernel: Kernel, width: int, gradient_width: int) -> Kernel:
+    """`lanes` for a kernel that gives one number a replicate. Its gradient, too, runs in chunks and on every core."""
+
+    @single_kernel
+    def with_gradient(*args: Any) -> tuple[Array, Any]:
+        value, pull_back = jax.vjp(kernel, *args)
+        return value, pull_back(jnp.ones_like(value))
+
+    def jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        value, gradient = lanes(with_gradient, gradient_width)(*primals)
+        pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(tangents), strict=True)
+        terms = (slope * tangent for slope, tangent in pairs if not isinstance(tangent, SymbolicZero))
+        return value, sum((jnp.sum(term, range(1, term.ndim)) for term in terms), jnp.zeros_like(value))
+
+    batched = jax.custom_jvp(lambda *args: lanes(kernel, width)(*args))
+    batched.defjvp(jvp, symbolic_zeros=True)
+    return batched
 
 
 def rows(kernel: Kernel, width: int) -> Kernel:

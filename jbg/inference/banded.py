@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jbg.core import arrays, batching
 from jbg.core.arrays import at
-from jbg.core.compiling import single_kernel
+from jbg.core.compiling import LIBRARY_SIZE, single_kernel
 from jbg.core.devices import on_cpu
 from jbg.core.elementary import log
 
@@ -51,6 +51,11 @@ class Marginals(NamedTuple):
 def chunk_width(sites: int, taps: int, dtype: np.dtype) -> int:
     """Short wavelets vectorise over replicates, and long ones over their own taps."""
     return batching.chunk_width(2 * sites * (taps + 4), _LANES if taps**2 * dtype.itemsize <= _MOST_LANE_BYTES else 1)
+
+
+def gradient_width(sites: int, taps: int) -> int:
+    """A gradient keeps every step's matrix, and sums over the lanes' matrices, which a single kernel must hold."""
+    return batching.chunk_width(2 * sites * taps**2, _LANES if taps**2 * _LANES < LIBRARY_SIZE else 1)
 
 
 def innovations(
@@ -110,7 +115,7 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array) ->
             # The site's column was read, and its row is cleared. The rest of the column goes before it is read again.
             matrix = _with_slice(matrix, jnp.zeros_like(row), slot, 0)
             right = jnp.where(_at_slot(slot, size), 0, right + weighted * g - t * z * row)
-            c = row.ravel() * turned(others, slot * width)
+            c = row.ravel() * turned(jnp.asarray(others), slot * width)
             return (matrix, right, _next(slot, size)), Pivots(d, z, c)
 
         start = (jnp.zeros((size, size, width), ring.dtype), jnp.zeros_like(ring), jnp.int32(0))
@@ -137,7 +142,7 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
             change, ratio, threshold = flip
             gain = single_kernel(_flip_gain)(a, b, change, ratio)
             flipped = functools.partial(_flipped, jnp.where(gain > threshold, change, 0))
-            state = (covariance, mean, h, a, b, t)
+            state: tuple[Array, ...] = (covariance, mean, h, a, b, t)
             # Flips are rare, but an accelerator would have to ask the host whether there is one.
             state = arrays.when(jnp.any(gain > threshold), flipped, state) if on_cpu() else flipped(state)
             covariance, mean, h, a, b, t = state
@@ -247,4 +252,6 @@ def _times(symmetric: Array, vector: Array) -> Array:
     vector = vector.reshape(symmetric.shape[1:])
     if vector.shape[1] == 1:
         return arrays.matmul(vector[:, 0], symmetric[..., 0])[:, None]
+    if symmetric.size < LIBRARY_SIZE or not on_cpu() or symmetric[..., 0].nbytes > _MOST_LANE_BYTES:
+        return jnp.sum(symmetric * vector[:, None], 0)
     return functools.reduce(operator.add, (row * entry for row, entry in zip(symmetric, vector, strict=True)))

@@ -41,7 +41,7 @@ class Smoothed(NamedTuple):
 
 def log_likelihood(trace: Any, wavelet: Any, variances: Any, noise_var: Any, weights: Any = None) -> Array:
     """ln p(trace | variances): the likelihood in equation (6), from the filter's innovations."""
-    return _call(_log_likelihood, *checked(trace, wavelet, variances, noise_var, weights))
+    return _log_likelihoods(*checked(trace, wavelet, variances, noise_var, weights))
 
 
 def filter(trace: Any, wavelet: Any, variances: Any, noise_var: Any, weights: Any = None) -> Filtered:
@@ -68,6 +68,13 @@ def checked(
 def _call(kernel: Callable, observed: Observed, wavelet: Array, variances: Array, noise_var: Array) -> Any:
     width = banded.chunk_width(variances.shape[-1], wavelet.shape[-1], wavelet.dtype)
     return broadcast(batching.lanes(kernel, width), observed, wavelet, variances, noise_var)
+
+
+@jax.jit
+def _log_likelihoods(observed: Observed, wavelet: Array, variances: Array, noise_var: Array) -> Array:
+    sites, taps = variances.shape[-1], wavelet.shape[-1]
+    widths = banded.chunk_width(sites, taps, wavelet.dtype), banded.gradient_width(sites, taps)
+    return broadcast(batching.scalar_lanes(_log_likelihood, *widths), observed, wavelet, variances, noise_var)
 
 
 def broadcast(batched: batching.Kernel, observed: Observed, wavelet: Array, variances: Array, noise_var: Array) -> Any:

@@ -91,7 +91,7 @@ def best_split(least: int, values: Array) -> tuple[Split, Array]:
         all_but_one = Cut(bottom, (size - 1) * one, alone.below + top - bottom, bottom)
         ends = jax.tree.map(lambda *cuts: jnp.vstack(cuts), ends, alone, all_but_one)
     incumbent = lax.scan(consider_end, (never if least else jnp.zeros_like(top), Split(0 * one, never)), ends)[0]
-    spans = jax.tree.map(lambda end: jnp.broadcast_to(end, (_SPANS, *end.shape)), (upper, lower))
-    search = _Search(*spans, jnp.where(slots == 0, -never, never), *incumbent, never, jnp.int32(0))
+    uppers, lowers = jax.tree.map(lambda end: jnp.broadcast_to(end, (_SPANS, *end.shape)), (upper, lower))
+    search = _Search(uppers, lowers, jnp.where(slots == 0, -never, never), *incumbent, never, jnp.int32(0))
     search = lax.while_loop(lambda search: jnp.any(unfinished(search)) & (search.cuts < _MOST_CUTS), halve, search)
     return search.best, ~unfinished(search) & (search.dropped >= search.lowest)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg.core import arrays, checks, roots
+from jbg.core.compiling import single_kernel
 from jbg.mixture import limits, model, tails
 from jbg.mixture.generalized import mgml
 from jbg.mixture.model import Estimate, Params
@@ -21,12 +22,15 @@ _MOST_SPREAD = 5.0  # the standard error of logit(rate) or ln(spike_var / noise_
 
 
 def corrected_mgml(z: Any) -> Estimate:
-    """A consistent estimator at about the cost of MGML.
+    """A consistent estimator: MGML, then a correction whose cost does not grow with N.
 
     The status is NO_ESTIMATE where MGML's estimate has no inverse, as when it finds no spike, and
     ILL_CONDITIONED where inverting would magnify its sampling error past use.
     """
-    return _corrected(checks.floats("z", z, 1))
+    z = checks.floats("z", z, 1)
+    biased = mgml(z)
+    found = invert_limit(biased.params, z.shape[-1])
+    return found._replace(status=_first_failure(biased.status, found.status))
 
 
 def invert_limit(params: Params, samples: int | None = None) -> Estimate:
@@ -38,10 +42,8 @@ def invert_limit(params: Params, samples: int | None = None) -> Estimate:
 
 
 @jax.jit
-def _corrected(z: Array) -> Estimate:
-    biased = mgml(z)
-    found = invert_limit(biased.params, z.shape[-1])
-    return found._replace(status=jnp.where(failed(biased.status), biased.status, found.status))
+def _first_failure(first: Array, second: Array) -> Array:
+    return jnp.where(failed(first), first, second)
 
 
 def _at(point: Array) -> Params:
@@ -60,12 +62,16 @@ def _mismatch(point: Array, target: Array) -> Array:
     )
 
 
+def _linearised(point: Array, target: Array) -> tuple[Array, Array]:
+    return roots.jacobian(lambda point: _mismatch(point, target), point)
+
+
 def _newton(target: Array) -> tuple[Array, Array]:
     tolerance = 100 * jnp.finfo(target.dtype).eps * (1 + jnp.max(jnp.abs(target), 0))
 
     def step(carry: tuple) -> tuple:
         count, point, done = carry
-        value, matrix = roots.jacobian(lambda point: _mismatch(point, target), point)
+        value, matrix = single_kernel(_linearised)(point, target)
         move = -roots.solve(matrix, value)
         point = jnp.where(done, point, point + move / jnp.maximum(jnp.max(jnp.abs(move), 0), 1))
         return count + 1, point, done | (jnp.max(jnp.abs(value), 0) < tolerance)
@@ -88,7 +94,7 @@ def _inverse(biased: Params, samples: Array) -> Estimate:
     point, target = jnp.where(solved, point, harmless), jnp.where(solved, target, harmless)
 
     held = lax.stop_gradient(target)
-    matrix = roots.jacobian(lambda point: _mismatch(point, held), point)[1]
+    matrix = single_kernel(_linearised)(point, held)[1]
     pull = roots.jacobian(lambda target: _mismatch(point, target), held)[1]
     magnification = jnp.sqrt(sum(jnp.sum(roots.solve(matrix, pull[:, k]) ** 2, 0) for k in range(2)))
     status = arrays.first_status(

@@ -70,7 +70,7 @@ def _sorted(values: Array) -> Array:
         # Layers cannot work in place, so two kernels a step spare XLA a copy.
         return single_kernel(layers)(single_kernel(layers)(values, network[0]), network[1]), None
 
-    return lax.scan(there_and_back, values, _network(size).reshape(-1, 2, 2, size))[0]
+    return lax.scan(there_and_back, values, jnp.asarray(_network(size).reshape(-1, 2, 2, size)))[0]
 
 
 @cache
