@@ -1,4 +1,4 @@
-"""Elementary functions as plain arithmetic. XLA's own are slower on a CPU, and in float64 not vectorised."""
+"""The logarithm as plain arithmetic on a float's bits. XLA's own is slower on a CPU, and in float64 not vectorised."""
 
 import math
 
@@ -13,7 +13,7 @@ def bits_of(values: Array) -> Array:
     return lax.bitcast_convert_type(values, np.dtype(f"int{8 * values.dtype.itemsize}"))
 
 
-def polynomial(coefficients: list[float], x: Array) -> Array:
+def _polynomial(coefficients: list[float], x: Array) -> Array:
     """Horner's rule, with the constant term first."""
     value = jnp.full_like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
@@ -24,7 +24,7 @@ def polynomial(coefficients: list[float], x: Array) -> Array:
 @jax.custom_jvp
 @jax.jit
 def log(values: Array) -> Array:
-    """The logarithm of positive finite numbers, to a few roundings. Others give no NaN."""
+    """The logarithm of positive finite numbers, to a few roundings. For others it is finite, and wrong."""
     info = jnp.finfo(values.dtype)
     root_half = np.array(0.5**0.5, info.dtype).view(f"int{info.bits}")
     shifted = bits_of(values) - root_half
@@ -32,7 +32,7 @@ def log(values: Array) -> Array:
     exponent = (shifted >> info.nmant).astype(jnp.int32).astype(info.dtype)
     # ln m = 2 artanh((m − 1) / (m + 1)), and with m between √½ and √2 that series is short.
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = polynomial([2 / (2 * k + 1) for k in range(5 if info.bits == 32 else 10)], ratio * ratio)
+    series = _polynomial([2 / (2 * k + 1) for k in range(5 if info.bits == 32 else 10)], ratio * ratio)
     return exponent * math.log(2) + ratio * series
 
 

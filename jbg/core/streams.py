@@ -14,7 +14,6 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jbg.core.compiling import single_kernel
-from jbg.core.elementary import log
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -55,7 +54,7 @@ def _box_muller(first: Array, second: Array) -> Array:
     """Two normals from two uniforms. XLA's sine is not vectorised, so this is its series at a quarter of the angle."""
     angle = math.pi / 2 * (second - 0.5)
     sine = angle * sum((-angle * angle) ** k * (1 / math.factorial(2 * k + 1)) for k in range(5))
-    radius, half_cosine = jnp.sqrt(-2 * log(first)), 1 - 2 * sine * sine
+    radius, half_cosine = jnp.sqrt(-2 * jnp.log(first)), 1 - 2 * sine * sine
     half_sine = 2 * sine * jnp.sqrt(1 - sine * sine)
     return jnp.concatenate([radius * 2 * half_sine * half_cosine, radius * (1 - 2 * half_sine * half_sine)])
 

@@ -15,7 +15,7 @@ from jax.scipy.special import digamma, gammaln
 
 from jbg.core import arrays, batching, checks
 from jbg.estimation import m_step, scaling
-from jbg.inference import banded, kalman, problem
+from jbg.inference import kalman, problem, rings
 from jbg.inference.problem import Observed
 from jbg.model import StudentParams, checked_params, with_ranks
 
@@ -154,7 +154,7 @@ def _fit(taps: int, steps: int, fixed: frozenset[str], observed: Observed, start
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
 def _fit_batch(observed: Observed, start: StudentParams | None, taps: int, steps: int, fixed: frozenset) -> StudentFit:
-    width = banded.chunk_width(observed.trace.shape[-1] + taps, taps, observed.trace.dtype)
+    width = rings.chunk_width(observed.trace.shape[-1] + taps, taps, observed.trace.dtype)
     return batching.broadcast_call(
         batching.rows(partial(_fit, taps, steps, fixed), width),
         observed=(observed, problem.OBSERVED_RANKS),

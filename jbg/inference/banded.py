@@ -1,25 +1,21 @@
 """The O(nL²) recursions behind the filter, the smoother and the collapsed sampler.
 
-Arrays have replicates on their last axis. The sites in play live in a ring, site k in slot k modulo
-its size, so that the shift of equation (2) moves no data.
+Arrays have replicates on their last axis. The sites in play live in `rings`.
 """
 
 import functools
-import operator
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg.core import arrays, batching
+from jbg.core import arrays
 from jbg.core.arrays import at
-from jbg.core.compiling import LIBRARY_SIZE, single_kernel
+from jbg.core.compiling import single_kernel
 from jbg.core.devices import on_cpu
 from jbg.core.elementary import log
-
-_LANES = 32
-_MOST_LANE_BYTES = 6400  # of one replicate's matrix; past this the lanes no longer fit in the cache
+from jbg.inference import rings
 
 
 class Pivots(NamedTuple):
@@ -48,21 +44,11 @@ class Marginals(NamedTuple):
     gain: Array
 
 
-def chunk_width(sites: int, taps: int, dtype: np.dtype) -> int:
-    """Short wavelets vectorise over replicates, and long ones over their own taps."""
-    return batching.chunk_width(2 * sites * (taps + 4), _LANES if taps**2 * dtype.itemsize <= _MOST_LANE_BYTES else 1)
-
-
-def gradient_width(sites: int, taps: int) -> int:
-    """A gradient keeps every step's matrix, and sums over the lanes' matrices, which a single kernel must hold."""
-    return batching.chunk_width(2 * sites * taps**2, _LANES if taps**2 * _LANES < LIBRARY_SIZE else 1)
-
-
 def innovations(
     trace: Array, noise: Array, seen: Array, wavelet: Array, variances: Array, keep_means: bool
 ) -> tuple[Array, Array, Array]:
     """The Kalman filter in covariance form: innovations, their variances, and the state's means."""
-    taps, ring = len(wavelet), _ring_of(wavelet)
+    taps, ring = len(wavelet), rings.of_taps(wavelet)
     size = len(ring)
 
     def run(ring: Array, first: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array, Array]:
@@ -70,17 +56,17 @@ def innovations(
 
         def step(carry: tuple, now: tuple[Array, ...]) -> tuple:
             (covariance, mean, slot), (sample, noise, seen, entering) = carry, now
-            link, g = _times_turned(covariance, twice, slot), turned(twice, slot)
-            spread, innovation = _inner(link, g) + noise, sample - _inner(mean, g)
+            link, g = rings.times_turned(covariance, twice, slot), rings.turned(twice, slot)
+            spread, innovation = rings.inner(link, g) + noise, sample - rings.inner(mean, g)
             whitener = jnp.where(seen, 1 / jnp.sqrt(jnp.where(seen, spread, 1)), 0)
             link = link * whitener
             mean = mean + link * (innovation * whitener)
             state = lax.dynamic_slice_in_dim(jnp.concatenate([mean, mean]), slot, taps if keep_means else 0)
             # The oldest site leaves its slot, and the next one enters with its prior.
             free = (slot + taps) % size
-            here = _at_slot(free, size)
-            covariance = _with_row(covariance - link[:, None] * link, jnp.where(here, entering, 0), free)
-            return (covariance, jnp.where(here, 0, mean), _next(slot, size)), (innovation, spread, state[::-1])
+            here = rings.at_slot(free, size)
+            covariance = rings.with_row(covariance - link[:, None] * link, jnp.where(here, entering, 0), free)
+            return (covariance, jnp.where(here, 0, mean), rings.after(slot, size)), (innovation, spread, state[::-1])
 
         covariance = jnp.eye(size, dtype=ring.dtype)[..., None] * first
         return lax.scan(step, (covariance, jnp.zeros_like(ring), jnp.int32(0)), inputs)[1]
@@ -94,29 +80,29 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array) ->
 
     Pivots leave out the prior, so a variance may be 0.
     """
-    ring = _ring_of(wavelet)
+    ring = rings.of_taps(wavelet)
     size, width = ring.shape
 
     others = np.tile(np.arange(ring.size) >= width, 2).astype(ring.dtype)
 
     @single_kernel
     def with_sample(matrix: Array, twice: Array, slot: Array, weight: Array) -> Array:
-        return at(matrix, slot, 1) + weight * twice[0] * turned(twice, slot)
+        return at(matrix, slot, 1) + weight * twice[0] * rings.turned(twice, slot)
 
     def run(ring: Array, inputs: tuple[Array, ...]) -> Pivots:
         twice = jnp.concatenate([ring, ring])
 
         def step(carry: tuple, now: tuple[Array, ...]) -> tuple:
             (matrix, right, slot), (weight, weighted, variance) = carry, now
-            g, row = turned(twice, slot), with_sample(matrix, twice, slot, weight)
+            g, row = rings.turned(twice, slot), with_sample(matrix, twice, slot, weight)
             d, z = at(row, slot), at(right, slot) + weighted * ring[0]
             t = variance / (1 + variance * d)
             matrix = matrix + (weight * g)[:, None] * g - (t * row)[:, None] * row
             # The site's column was read, and its row is cleared. The rest of the column goes before it is read again.
-            matrix = _with_slice(matrix, jnp.zeros_like(row), slot, 0)
-            right = jnp.where(_at_slot(slot, size), 0, right + weighted * g - t * z * row)
-            c = row.ravel() * turned(jnp.asarray(others), slot * width)
-            return (matrix, right, _next(slot, size)), Pivots(d, z, c)
+            matrix = rings.with_slice(matrix, jnp.zeros_like(row), slot, 0)
+            right = jnp.where(rings.at_slot(slot, size), 0, right + weighted * g - t * z * row)
+            c = row.ravel() * rings.turned(jnp.asarray(others), slot * width)
+            return (matrix, right, rings.after(slot, size)), Pivots(d, z, c)
 
         start = (jnp.zeros((size, size, width), ring.dtype), jnp.zeros_like(ring), jnp.int32(0))
         return lax.scan(step, start, inputs)[1]
@@ -135,8 +121,8 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
 
     def step(carry: tuple, now: tuple[Array, ...]) -> tuple[tuple, Marginals]:
         (covariance, mean, slot), (z, c, t, *flip) = carry, now
-        h, c = single_kernel(_times)(covariance, c), c.reshape(size, width)
-        a, b = _inner(h, c), z - _inner(mean, c)
+        h, c = single_kernel(rings.times)(covariance, c), c.reshape(size, width)
+        a, b = rings.inner(h, c), z - rings.inner(mean, c)
         gain = jnp.zeros_like(t)
         if flip:
             change, ratio, threshold = flip
@@ -146,12 +132,12 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
             # Flips are rare, but an accelerator would have to ask the host whether there is one.
             state = arrays.when(jnp.any(gain > threshold), flipped, state) if on_cpu() else flipped(state)
             covariance, mean, h, a, b, t = state
-        here = _at_slot(slot, size).astype(t.dtype)
+        here = rings.at_slot(slot, size).astype(t.dtype)
         variance = t + t * t * a
         row = here * variance + (here - 1) * t * h
-        covariance, mean = _with_row(covariance, row, slot), _with_slice(mean, t * b, slot, 0)
+        covariance, mean = rings.with_row(covariance, row, slot), rings.with_slice(mean, t * b, slot, 0)
         in_order = lax.dynamic_slice_in_dim(jnp.concatenate([row, row]), slot, lags) if lags > 1 else variance[None]
-        return (covariance, mean, _previous(slot, size)), Marginals(t * b, in_order, gain)
+        return (covariance, mean, rings.before(slot, size)), Marginals(t * b, in_order, gain)
 
     def run(inputs: tuple[Array, ...]) -> Marginals:
         mean = jnp.zeros((size, width), pivots.d.dtype)
@@ -185,12 +171,15 @@ def solve(pivots: Pivots, variances: Array, right: Array) -> Array:
     def forward(carry: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         (ring, slot), (t, c, right) = carry, now
         tz = t * (at(ring, slot) + right)
-        return (jnp.where(_at_slot(slot, size), 0, ring - c.reshape(size, width) * tz), _next(slot, size)), tz
+        return (
+            jnp.where(rings.at_slot(slot, size), 0, ring - c.reshape(size, width) * tz),
+            rings.after(slot, size),
+        ), tz
 
     def backward(carry: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         (ring, slot), (t, c, tz) = carry, now
-        x = tz - t * _inner(ring, c.reshape(size, width))
-        return (lax.dynamic_update_index_in_dim(ring, x, slot, 0), _previous(slot, size)), x
+        x = tz - t * rings.inner(ring, c.reshape(size, width))
+        return (lax.dynamic_update_index_in_dim(ring, x, slot, 0), rings.before(slot, size)), x
 
     def run(t: Array, c: Array, right: Array) -> Array:
         ring = jnp.zeros((size, width), t.dtype)
@@ -200,58 +189,6 @@ def solve(pivots: Pivots, variances: Array, right: Array) -> Array:
     return single_kernel(run)(variances / (1 + variances * pivots.d), pivots.c, right)
 
 
-def _ring_of(wavelet: Array) -> Array:
-    """The taps as a sample meets its sites, oldest first, filling whole vector registers."""
-    alone = wavelet.shape[1] == 1 and len(wavelet) > 4
-    return arrays.pad(wavelet[::-1], 0, -len(wavelet) % 8 if alone else 0)
-
-
 def _shape_of(pivots: Pivots) -> tuple[int, int, int]:
     sites, width = pivots.d.shape
     return sites, pivots.c.shape[1] // width, width
-
-
-def _at_slot(slot: Array, size: int) -> Array:
-    return (jnp.arange(size) == slot)[:, None]
-
-
-def turned(twice: Array, slot: Array) -> Array:
-    """A ring, given twice over, with its first entry moved to `slot`."""
-    size = len(twice) // 2
-    return lax.dynamic_slice_in_dim(twice, size - slot, size, allow_negative_indices=False)
-
-
-@single_kernel
-def _times_turned(symmetric: Array, twice: Array, slot: Array) -> Array:
-    return _times(symmetric, turned(twice, slot))
-
-
-def _with_row(symmetric: Array, row: Array, slot: Array) -> Array:
-    return _with_slice(_with_slice(symmetric, row, slot, 0), row, slot, 1)
-
-
-def _with_slice(matrix: Array, values: Array, slot: Array, axis: int) -> Array:
-    return lax.dynamic_update_index_in_dim(matrix, values, slot, axis, allow_negative_indices=False)
-
-
-def _next(slot: Array, size: int) -> Array:
-    return jnp.where(slot == size - 1, 0, slot + 1)
-
-
-def _previous(slot: Array, size: int) -> Array:
-    return jnp.where(slot == 0, size - 1, slot - 1)
-
-
-def _inner(left: Array, right: Array) -> Array:
-    if left.shape[1] == 1:
-        return arrays.matmul(left[:, 0], right[:, 0])[None]
-    return jnp.sum(left * right, 0)
-
-
-def _times(symmetric: Array, vector: Array) -> Array:
-    vector = vector.reshape(symmetric.shape[1:])
-    if vector.shape[1] == 1:
-        return arrays.matmul(vector[:, 0], symmetric[..., 0])[:, None]
-    if symmetric.size < LIBRARY_SIZE or not on_cpu() or symmetric[..., 0].nbytes > _MOST_LANE_BYTES:
-        return jnp.sum(symmetric * vector[:, None], 0)
-    return functools.reduce(operator.add, (row * entry for row, entry in zip(symmetric, vector, strict=True)))

@@ -15,8 +15,10 @@ from jax import Array, lax
 
 from jbg.core import arrays, batching, checks, folding
 from jbg.core.elementary import log
-from jbg.inference import banded, problem
+from jbg.inference import banded, problem, rings
 from jbg.inference.problem import Observed
+
+_LOG_TAU = math.log(math.tau)
 
 
 class Filtered(NamedTuple):
@@ -66,14 +68,14 @@ def checked(
 
 @partial(jax.jit, static_argnums=0)
 def _call(kernel: Callable, observed: Observed, wavelet: Array, variances: Array, noise_var: Array) -> Any:
-    width = banded.chunk_width(variances.shape[-1], wavelet.shape[-1], wavelet.dtype)
+    width = rings.chunk_width(variances.shape[-1], wavelet.shape[-1], wavelet.dtype)
     return broadcast(batching.lanes(kernel, width), observed, wavelet, variances, noise_var)
 
 
 @jax.jit
 def _log_likelihoods(observed: Observed, wavelet: Array, variances: Array, noise_var: Array) -> Array:
     sites, taps = variances.shape[-1], wavelet.shape[-1]
-    widths = banded.chunk_width(sites, taps, wavelet.dtype), banded.gradient_width(sites, taps)
+    widths = rings.chunk_width(sites, taps, wavelet.dtype), rings.gradient_width(sites, taps)
     return broadcast(batching.scalar_lanes(_log_likelihood, *widths), observed, wavelet, variances, noise_var)
 
 
@@ -104,7 +106,7 @@ def _log_likelihood(observed: Observed, wavelet: Array, variances: Array, noise_
     _, innovations, spread = _filter(observed, wavelet, variances, noise_var, keep_means=False)
     seen = problem.without_missing(observed).weights > 0
     spread = jnp.where(seen, spread, 1)
-    terms = innovations * (innovations / spread) + log(2 * math.pi * spread)
+    terms = jnp.square(innovations / jnp.sqrt(spread)) + jnp.where(spread < jnp.inf, log(spread), spread) + _LOG_TAU
     return -folding.total(jnp.where(seen, terms, 0)) / 2
 
 

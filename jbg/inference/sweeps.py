@@ -11,7 +11,7 @@ from jax import Array, lax
 from jbg.core import arrays, batching, folding, streams
 from jbg.core.compiling import single_kernel
 from jbg.core.elementary import log
-from jbg.inference import banded, problem
+from jbg.inference import banded, problem, rings
 from jbg.inference.problem import Observed
 from jbg.model import Params, site_variances
 
@@ -95,12 +95,12 @@ def _visit_colours(
     @single_kernel
     def match(residual: Array, twice: Array, colour: Array) -> Array:
         rows = (jnp.where(i < colour, row[1:], row[:-1]) for i, row in enumerate(residual))
-        return functools.reduce(operator.add, map(operator.mul, rows, banded.turned(twice, colour)))
+        return functools.reduce(operator.add, map(operator.mul, rows, rings.turned(twice, colour)))
 
     def visit(residual: Array, colour: Array) -> tuple[Array, tuple[Array, ...]]:
         new, b, probability, fall = single_kernel(_draw_sites)(match(residual, twice, colour), colour, sites, prior)
         fall = jnp.where((jnp.arange(taps) < colour)[:, None, None], fall[:-1], fall[1:])
-        return residual + weights * fall * banded.turned(twice, colour)[:, None], (new, b, probability)
+        return residual + weights * fall * rings.turned(twice, colour)[:, None], (new, b, probability)
 
     return lax.scan(visit, residual, jnp.arange(taps, dtype=jnp.int32))[1]
 
@@ -121,12 +121,9 @@ SWEEPS = {"collapsed": collapsed, "joint": joint}
 
 
 def chunk_width(sampler: str, signal: Array, taps: int) -> int:
-    sites = signal.shape[-1]
-    return (
-        banded.chunk_width(sites, taps, signal.dtype)
-        if sampler == "collapsed"
-        else batching.chunk_width(32 * sites, 32)
-    )
+    if sampler == "collapsed":
+        return rings.chunk_width(signal.shape[-1], taps, signal.dtype)
+    return batching.chunk_width(32 * signal.shape[-1], 32)
 
 
 def _logit(probability: Array) -> Array:

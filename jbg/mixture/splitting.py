@@ -28,18 +28,19 @@ def best_split(values: Array, least: int) -> Split:
 
 def _by_sorting(least: int, values: Array) -> Split:
     size, descending = len(values), _sorted(values)
-    counts = np.arange(1, size + 1, dtype=bits_of(values).dtype)[:, None]
+    whole_numbers = bits_of(values).dtype
 
     @single_kernel
     def excesses(above: Array, below: Array) -> Array:
+        counts = lax.broadcasted_iota(whole_numbers, (size, 1), 0) + 1
         return jnp.where(counts < size, excess_of(size, counts, size - counts, above, below), jnp.inf)
 
     excess = excesses(*_running_sums(descending))
     lowest = folding.least(excess)
-    count = folding.least(jnp.where(excess == lowest, counts, size))
-    cutoff = jnp.take_along_axis(descending, count[None] - 1, 0, mode="promise_in_bounds")[0]
+    row = folding.least(jnp.where(excess == lowest, lax.broadcasted_iota(whole_numbers, (size, 1), 0), size - 1))
+    cutoff = jnp.take_along_axis(descending, row[None], 0, mode="promise_in_bounds")[0]
     some = (lowest < 0) if least == 0 else jnp.isfinite(lowest)
-    return Split(jnp.where(some, count, 0), jnp.where(some, cutoff, jnp.inf))
+    return Split(jnp.where(some, row + 1, 0), jnp.where(some, cutoff, jnp.inf))
 
 
 def _running_sums(descending: Array) -> tuple[Array, Array]:

@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,8 +61,11 @@ def save(path: Path, record: dict[str, Any], arrays: dict[str, np.ndarray]) -> N
         np.savez(file, *arrays.values(), record=json.dumps(record | {"arrays": list(arrays)}))
 
 
-def require_same(path: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    """Refuse to continue another study."""
+def require_same(path: Path, stored: dict[str, Any], wanted: dict[str, Any], replays: Callable[[], bool]) -> None:
+    """Refuse to continue another study.
+
+    Other versions or devices compile the same function differently. Then it is enough that it `replays`.
+    """
     old, new = stored["settings"], wanted["settings"]
     pairs = {name: (stored[name], wanted[name]) for name in ("key", "precision", "kind")}
     pairs |= {f"setting {name!r}": (old.get(name), new.get(name)) for name in sorted({*old, *new})}
@@ -70,7 +73,8 @@ def require_same(path: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> 
     for name, (was, now) in pairs.items():
         if json.dumps(was) != json.dumps(now):
             raise ValueError(f"checkpoint {path} has another {name}: {was!r}, not {now!r}")
-    if stored["function"] != wanted["function"]:
-        made = (stored["versions"], stored["device"]["kind"])
-        context = "" if made == (wanted["versions"], wanted["device"]["kind"]) else f"; it was made with {made}"
+    made = (stored["versions"], stored["device"]["kind"])
+    moved = made != (wanted["versions"], wanted["device"]["kind"])
+    if stored["function"] != wanted["function"] and not (moved and replays()):
+        context = f"; it was made with {made}" if moved else ""
         raise ValueError(f"checkpoint {path} has another function, or another setting inside it{context}")

@@ -19,6 +19,7 @@ from jbg.study.program import Program
 from jbg.study.summaries import Moments, Stack, Summary
 
 _WORK_A_SAVE = 30  # computing time between checkpoints, as a multiple of the time that one takes
+_REPLAYED = 256
 
 
 def run(
@@ -104,7 +105,7 @@ def _drive(
     path, done, leader = (None if checkpoint is None else checkpoints.file_of(checkpoint), 0, jax.process_index() == 0)
     if path is not None:
         record["function"] = program.fingerprint()
-        done = _resume(path, record, keeper, replicates)
+        done = _resume(path, record, program, keeper, replicates)
     next_save = 0.0
 
     with progress("replicates", replicates, done, leader) as advance:
@@ -120,11 +121,11 @@ def _drive(
     return record | {"done": replicates}
 
 
-def _resume(path: Path, record: dict[str, Any], keeper: Stack | Moments, replicates: int) -> int:
+def _resume(path: Path, record: dict[str, Any], program: Program, keeper: Stack | Moments, replicates: int) -> int:
     done = 0
     if path.exists():
         stored = checkpoints.load(path)
-        checkpoints.require_same(path, stored.record, record)
+        checkpoints.require_same(path, stored.record, record, partial(_replays, program, stored))
         done = stored.record["done"]
         if done > replicates and isinstance(keeper, Moments):
             raise ValueError(f"checkpoint {path} already sums {done} replicates, more than {replicates}")
@@ -132,3 +133,24 @@ def _resume(path: Path, record: dict[str, Any], keeper: Stack | Moments, replica
     if jax.process_count() > 1:
         multihost_utils.assert_equal(np.uint32(done), f"every process must see the same checkpoint at {path}")
     return min(done, replicates)
+
+
+def _replays(program: Program, stored: checkpoints.Stored) -> bool:
+    """Whether the first replicates come out as they were stored, but for rounding. A summary has kept none."""
+    if stored.record["kind"] != Stack.kind or list(stored.arrays) != list(program.leaves):
+        return False
+    count = min(stored.record["done"], _REPLAYED)
+    chunks = list(program.chunks(0, count))
+    return all(
+        _alike(np.concatenate([chunk[name] for chunk in chunks]), old[:count]) for name, old in stored.arrays.items()
+    )
+
+
+def _alike(new: np.ndarray, old: np.ndarray) -> bool:
+    if (new.shape, new.dtype) != (old.shape, old.dtype):
+        return False
+    if new.dtype.kind not in "fc":
+        return np.array_equal(new, old)
+    tolerance = np.finfo(new.dtype).eps ** 0.5
+    typical = np.mean(np.abs(np.where(np.isfinite(old), old, 0)), 0)
+    return np.allclose(new, old, tolerance, tolerance * typical, equal_nan=True)

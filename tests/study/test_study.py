@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -91,6 +92,17 @@ def test_format_1_still_opens():
     record, arrays = study.load(Path(__file__).with_name("format_1.npz"))
     assert record["settings"] == {"scale": 2.0}
     chex.assert_trees_all_close(arrays, study.run(normal, KEY, 3, settings={"scale": 2.0}), rtol=1e-6)
+
+
+def test_a_run_of_an_earlier_release_continues_only_if_it_replays(tmp_path):
+    path = Path(shutil.copy(Path(__file__).with_name("mgml_by_0.1.0.npz"), tmp_path))
+    before, stored = path.read_bytes(), study.load(path).arrays
+    with pytest.raises(ValueError, match="another function.*0.1.0"):
+        study.run(lambda key, n: mgml(key, n + 1), KEY, 50, checkpoint=path, settings={"n": 20})
+    assert path.read_bytes() == before
+    found = study.run(mgml, KEY, 50, checkpoint=path, settings={"n": 20})
+    np.testing.assert_array_equal(found.params.noise_var[:30], stored["params.noise_var"])
+    chex.assert_trees_all_close(found, study.run(mgml, KEY, 50, settings={"n": 20}), rtol=1e-5)
 
 
 def test_another_study_s_checkpoint_is_refused_and_left_intact(tmp_path):
