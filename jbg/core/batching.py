@@ -124,7 +124,7 @@ def fold_in_each(key: Array, indices: Any) -> Array:
 def _moved(leaf: Array, source: int, destination: int) -> Array:
     """A transpose is a kernel of its own. XLA would otherwise fuse it into its neighbours, and not vectorise them."""
     move = functools.partial(jnp.moveaxis, source=source, destination=destination)
-    return move(leaf) if leaf.size in (leaf.shape[0], leaf.shape[-1]) else single_kernel(move)(leaf)
+    return move(leaf) if leaf.shape[source] in (1, leaf.size) else single_kernel(move)(leaf)
 
 
 def _batched(run_chunk: Kernel, width: int, whole: bool = False) -> Kernel:

@@ -12,7 +12,7 @@ from jbg.core.compiling import single_kernel
 
 _DEPTH = 8  # rows combined in registers before they meet the running result
 _LANES = 32
-_MOST_STEPS = 64  # Longer runs of additions would cost a float32 sum its accuracy.
+_MOST_STEPS = 2048  # Longer runs of additions would cost a float32 sum its accuracy.
 
 Combine = Callable[[Array, Array], Array]
 

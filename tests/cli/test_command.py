@@ -115,6 +115,17 @@ def test_mixture_prints_what_the_library_finds(run, tmp_path):
     assert f"{first['ml']['rate']:.4g}" in (text := run("mixture", tmp_path / "z.csv")) and "[bold]z" in text
 
 
+def test_mixture_keeps_ragged_columns_in_order(run, tmp_path):
+    z = np.random.default_rng(1).normal(size=(40, 4)) * [1, 10, 100, 1000]
+    z[30:, 1] = np.nan
+    pd.DataFrame(z, columns=list("abcd")).to_csv(tmp_path / "z.csv", index=False)
+    columns = json.loads(run("mixture", tmp_path / "z.csv", "--json"))["columns"]
+    assert [(column["name"], column["samples"]) for column in columns] == [("a", 40), ("b", 30), ("c", 40), ("d", 40)]
+    found = [column["mgml"] for column in columns]
+    powers = [params["rate"] * params["spike_var"] + params["noise_var"] for params in found]
+    np.testing.assert_allclose(powers, np.nanmean(z**2, 0), rtol=1e-9)
+
+
 def test_the_demo_beats_the_paper(run):
     line = next(line for line in run("demo", "--traces", 20).splitlines() if "jbg.deconvolve" in line)
     mse_x, _, detection, false_alarms = map(float, line.replace("│", " ").split()[1:])
