@@ -100,6 +100,7 @@ def _kalman(smooth: bool, count: int, n: int, taps: int) -> Job:
     truth, wavelets = _traces(count, n, taps)
     peers = {name: vmapped(getattr(state_space_peers, name)) for name in ("dynamax", "cuthbert")}
     peers["statsmodels"] = Peer(_each(partial(state_space_peers.statsmodels, smooth)), 20)
+    peers = peers if count * n < 1_000_000 else {}  # Those sizes only show how the time grows.
     data = truth.trace, wavelets, truth.variances, np.full(count, PRIOR[-1])
     if smooth:
         return Job(data, lambda _, *data: kalman.smooth(*data), lambda found: found.mean[:, taps - 1 :], peers)
@@ -174,6 +175,15 @@ def _without_peer(call: Callable[..., Any]) -> Callable[..., Job]:
     return job
 
 
+_KALMAN_SIZES = [
+    (2000, 200, 10),
+    (20_000, 200, 10),
+    (777, 130, 17),
+    (500, 300, 40),
+    (1, 1_000_000, 10),
+    (1, 100_000, 10),
+]
+
 # For each job, its sizes: (replicates, samples) and, with a wavelet, taps. The first is the headline. It and the
 # last are also timed through the other interfaces.
 JOBS: dict[str, tuple[Callable[..., Job], list[tuple[int, ...]]]] = {
@@ -191,8 +201,8 @@ JOBS: dict[str, tuple[Callable[..., Job], list[tuple[int, ...]]]] = {
         ],
     ),
     "ml": (ml, [(20_000, 70), (50_000, 20), (200, 5000)]),
-    "likelihood": (partial(_kalman, False), [(2000, 200, 10), (777, 130, 17), (500, 300, 40), (1, 100_000, 10)]),
-    "smoother": (partial(_kalman, True), [(2000, 200, 10), (500, 300, 40), (1, 100_000, 10)]),
+    "likelihood": (partial(_kalman, False), _KALMAN_SIZES),
+    "smoother": (partial(_kalman, True), _KALMAN_SIZES),
     "gradient": (gradient, [(2000, 200, 10), (100, 300, 40)]),
     "m2": (partial(_gibbs, "joint"), [(2000, 200, 10), (300, 333, 6), (130, 1100, 23)]),
     "m1": (partial(_gibbs, "collapsed"), [(2000, 200, 10), (300, 333, 6), (130, 500, 23)]),
