@@ -1,4 +1,4 @@
-"""Sums and extremes over the first axis, by elementwise steps that XLA vectorises. Its own are several times slower."""
+"""Sums and extremes over the first axis, by elementwise steps that XLA vectorises. On a CPU its own are slower."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg.core.compiling import single_kernel
+from jbg.core.devices import on_cpu
 
 _DEPTH = 8  # rows combined in registers before they meet the running result
 _LANES = 32
@@ -39,7 +40,13 @@ def lesser(left: Array | float, right: Array) -> Array:
 
 
 def fold(combine: Combine, term: Callable[..., Any], values: Array, *shared: Array) -> Any:
-    """Combine term(row, *shared) over the rows of `values`. The term is elementwise, and may be a tuple."""
+    """Combine term(row, *shared) over the rows of `values`. The term is elementwise, and may be a tuple.
+
+    `combine` is `jnp.add`, `greater` or `lesser`.
+    """
+    if not on_cpu():  # An accelerator's own reductions are parallel, where these steps are not.
+        reduction: Any = {jnp.add: jnp.sum, greater: jnp.max, lesser: jnp.min}[combine]
+        return jax.tree.map(lambda terms: reduction(terms, 0), term(values, *shared))
     return _folder(combine, term)(values, *shared)
 
 

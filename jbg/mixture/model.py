@@ -90,7 +90,7 @@ def squares(z: Array) -> Squares:
 
 
 def _squares(z: Array) -> Squares:
-    high, low = folding.fold(jnp.maximum, _magnitudes, lax.stop_gradient(z))
+    high, low = folding.fold(folding.greater, _magnitudes, lax.stop_gradient(z))
     largest, step = (lax.bitcast_convert_type(bits, z.dtype) for bits in (high, -low))
     status = arrays.first_status((~jnp.isfinite(largest), Status.NOT_FINITE), (largest == 0, Status.CONSTANT))
     unit = arrays.unit_of(largest)

@@ -16,10 +16,10 @@ from jbg.core import checks
 from jbg.progress import progress
 from jbg.study import checkpoints
 from jbg.study.program import Program
+from jbg.study.replay import replays
 from jbg.study.summaries import Moments, Stack, Summary
 
 _WORK_A_SAVE = 30  # computing time between checkpoints, as a multiple of the time that one takes
-_REPLAYED = 256
 
 
 def run(
@@ -125,7 +125,7 @@ def _resume(path: Path, record: dict[str, Any], program: Program, keeper: Stack 
     done = 0
     if path.exists():
         stored = checkpoints.load(path)
-        checkpoints.require_same(path, stored.record, record, partial(_replays, program, stored))
+        checkpoints.require_same(path, stored.record, record, partial(replays, program, stored))
         done = stored.record["done"]
         if done > replicates and isinstance(keeper, Moments):
             raise ValueError(f"checkpoint {path} already sums {done} replicates, more than {replicates}")
@@ -133,24 +133,3 @@ def _resume(path: Path, record: dict[str, Any], program: Program, keeper: Stack 
     if jax.process_count() > 1:
         multihost_utils.assert_equal(np.uint32(done), f"every process must see the same checkpoint at {path}")
     return min(done, replicates)
-
-
-def _replays(program: Program, stored: checkpoints.Stored) -> bool:
-    """Whether the first replicates come out as they were stored, but for rounding. A summary has kept none."""
-    if stored.record["kind"] != Stack.kind or list(stored.arrays) != list(program.leaves):
-        return False
-    count = min(stored.record["done"], _REPLAYED)
-    chunks = list(program.chunks(0, count))
-    return all(
-        _alike(np.concatenate([chunk[name] for chunk in chunks]), old[:count]) for name, old in stored.arrays.items()
-    )
-
-
-def _alike(new: np.ndarray, old: np.ndarray) -> bool:
-    if (new.shape, new.dtype) != (old.shape, old.dtype):
-        return False
-    if new.dtype.kind not in "fc":
-        return np.array_equal(new, old)
-    tolerance = np.finfo(new.dtype).eps ** 0.5
-    typical = np.mean(np.abs(np.where(np.isfinite(old), old, 0)), 0)
-    return np.allclose(new, old, tolerance, tolerance * typical, equal_nan=True)

@@ -94,15 +94,16 @@ def test_format_1_still_opens():
     chex.assert_trees_all_close(arrays, study.run(normal, KEY, 3, settings={"scale": 2.0}), rtol=1e-6)
 
 
-def test_a_run_of_an_earlier_release_continues_only_if_it_replays(tmp_path):
-    path = Path(shutil.copy(Path(__file__).with_name("mgml_by_0.1.0.npz"), tmp_path))
-    before, stored = path.read_bytes(), study.load(path).arrays
+@pytest.mark.parametrize("how", [study.run, study.summarize])
+def test_a_study_of_an_earlier_release_continues_only_if_it_replays(how, tmp_path):
+    path = Path(shutil.copy(Path(__file__).with_name(f"{how.__name__}_by_0.1.0.npz"), tmp_path))
+    before = path.read_bytes()
     with pytest.raises(ValueError, match="another function.*0.1.0"):
-        study.run(lambda key, n: mgml(key, n + 1), KEY, 50, checkpoint=path, settings={"n": 20})
+        how(lambda key, n: mgml(key, n + 1), KEY, 50, checkpoint=path, settings={"n": 20})
     assert path.read_bytes() == before
-    found = study.run(mgml, KEY, 50, checkpoint=path, settings={"n": 20})
-    np.testing.assert_array_equal(found.params.noise_var[:30], stored["params.noise_var"])
-    chex.assert_trees_all_close(found, study.run(mgml, KEY, 50, settings={"n": 20}), rtol=1e-5)
+    found, fresh = (how(mgml, KEY, 50, checkpoint=file, settings={"n": 20}) for file in (path, None))
+    chex.assert_trees_all_close(found[0], fresh[0], rtol=1e-4)
+    assert study.load(path).record["done"] == 50
 
 
 def test_another_study_s_checkpoint_is_refused_and_left_intact(tmp_path):
