@@ -58,7 +58,9 @@ def best_split(least: int, values: Array) -> tuple[Split, Array]:
     def halve(search: _Search) -> _Search:
         bound = jnp.min(search.bounds, 0)
         taken, alive = slot_of(search.bounds, bound), bound < search.lowest
-        upper, lower = jax.tree.map(lambda ends: jnp.sum(jnp.where(taken, ends, 0), 0), (search.upper, search.lower))
+        upper, lower = jax.tree.map(
+            lambda ends: jnp.sum(jnp.where(taken, ends, 0), 0, ends.dtype), (search.upper, search.lower)
+        )
         high, low = bits_of(upper.threshold), bits_of(lower.threshold)
         cut = cut_at(values, lax.bitcast_convert_type(low + (high - low) // 2, values.dtype))
         halves = jax.tree.map(jnp.append, (upper, cut), (cut, lower))

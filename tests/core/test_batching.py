@@ -55,6 +55,21 @@ def test_a_second_call_compiles_nothing(compilations):
     assert not compilations
 
 
+@pytest.mark.parametrize("shape", [(13, 20), (13, 160), (0, 160), (3100,)])
+def test_float32_stays_float32_while_x64_is_on(x64, shape):
+    key, g = jax.random.key(0), np.ones(13)
+    params = jbg.Params(g, 0.1, 1.0, 0.0, 0.1)
+
+    def calls(y):
+        estimates = [mixture.mgml(y), mixture.corrected_mgml(y), mixture.gl(y), mixture.ml(y)]
+        draws = [gibbs.sample(key, y, params, 4, sampler) for sampler in ("collapsed", "joint")]
+        slope = jax.grad(lambda y: kalman.log_likelihood(y, g, 1.0, 0.1).sum())(y)
+        return estimates, draws, slope, kalman.smooth(y, g, 1.0, 0.1)
+
+    leaves = jax.tree.leaves(jax.eval_shape(calls, np.ones(shape, np.float32)))
+    assert {leaf.dtype.name for leaf in leaves} == {"float32", "int32", "bool"}
+
+
 def test_leading_axes_broadcast_in_data_and_parameters():
     found = kalman.smooth(np.ones((2, 1, 9)), np.ones((3, 4)), 1.0, np.ones((5, 1, 1)))
     chex.assert_shape(found.mean, (5, 2, 3, 12))
