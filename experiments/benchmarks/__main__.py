@@ -29,7 +29,7 @@ def main() -> None:
     for name in options.jobs:
         sizes = (JOBS | MEASURES)[name][1]
         for size in sizes[: 1 if options.headline else None]:
-            for dtype in options.dtype:
+            for dtype in ["float64"] if name == "first_results" else options.dtype:  # the command has only one
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:
                     new = process.submit(one_run, name, size, dtype, size in (sizes[0], sizes[-1])).result()
                 print(

@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jbg.core import batching, compiling
 from jbg.core.batching import Kernel
 from jbg.core.devices import cores, on_cpu
 
 _IN_FLIGHT = 16  # calls ahead of the one being read, so that no core waits for another
+_MOST_SHARE, _NUMBERS_A_CALL = 16, 1 << 20  # for each core: a call costs milliseconds, so short replicates share it
 _COMPILERS = ThreadPoolExecutor(2)
 
 Item = TypeVar("Item")
@@ -28,25 +29,29 @@ def heavy(kernel: Kernel, options: tuple, footprint: int, only_compile: bool = F
     Outside `jit` the host makes the loop, so one compilation serves every batch size. With `only_compile`,
     a call starts that compilation in the background, and returns None.
     """
-    batched = _batched(kernel, options, batching.chunk_width(footprint, 1))
+    share = min(max(_NUMBERS_A_CALL // footprint, 1), _MOST_SHARE)
 
     def run(keys: Array, *args: Any) -> Any:
         if tracing(keys, args) or not on_cpu() or not len(keys):
-            return None if only_compile else batched(keys, *args)
-        size, impl = len(keys), jax.random.key_impl(keys)
-        words, args = jax.device_get((jax.random.key_data(keys), args))
-        width, program = _program(batched, impl, (words, *args))
+            return None if only_compile else _batched(kernel, options, batching.chunk_width(footprint, 1))(keys, *args)
+        size = len(keys)
+        width = 1 if size == share == 1 else share * len(cores())  # A long replicate is not copied to idle cores.
+        args = jax.device_get((jax.random.key_data(keys), *args))
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((width, *leaf.shape[1:]), leaf.dtype), args)
+        program = _program(kernel, options, jax.random.key_impl(keys), shapes, jax.dtypes.canonicalize_dtype(float))
         if only_compile:
             return None
 
         def start(first: int) -> tuple[np.ndarray, Any]:
-            rows = np.minimum(np.arange(first, first + width), size - 1)
-            return rows, program.result()(*jax.tree.map(lambda leaf: leaf[rows], (words, *args)))
+            rows = first + np.arange(width).reshape(share, -1).T.ravel()  # dealt to the cores in turn
+            return rows, program.result()(
+                rows < size, *jax.tree.map(lambda leaf: leaf.take(rows, 0, mode="clip"), args)
+            )
 
         out = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape[1:]), leaf.dtype), program.result().out_info)
         for rows, result in ahead(map(start, range(0, size, width)), _IN_FLIGHT):
             for whole, part in zip(jax.tree.leaves(out), jax.tree.leaves(result), strict=True):
-                whole[rows] = part
+                whole[rows[rows < size]] = np.asarray(part)[rows < size]
         return out
 
     return run
@@ -62,21 +67,20 @@ def ahead(calls: Iterable[Item], count: int) -> Iterator[Item]:
     yield from pending
 
 
-def _program(batched: Kernel, impl: Any, args: tuple) -> tuple[int, Future]:
-    """How many replicates a call takes, and its program. A lone replicate uses whichever there is already."""
-    rows = tuple((leaf.shape[1:], leaf.dtype) for leaf in jax.tree.leaves(args))
-    by_width = _programs_of(batched, impl, rows, jax.dtypes.canonicalize_dtype(float))
-    width = len(cores()) if len(args[0]) > 1 else min(by_width, default=1)
-    if width not in by_width:
-        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((width, *leaf.shape[1:]), leaf.dtype), args)
-        call = jax.jit(lambda words, *args: batched(jax.random.wrap_key_data(words, impl=impl), *args))
-        by_width[width] = _COMPILERS.submit(call.lower(*shapes).compile, compiling.quick_options())
-    return width, by_width[width]
-
-
 @functools.lru_cache(64)
-def _programs_of(*signature: Any) -> dict[int, Future]:
-    return {}
+def _program(kernel: Kernel, options: tuple, impl: Any, shapes: tuple, _precision: np.dtype) -> Future:
+    """The kernel for one call's replicates, on its way to being compiled. Those not `wanted` cost nothing."""
+
+    @jax.jit
+    def one(words: Array, *args: Any) -> Any:
+        return kernel(*options, jax.random.wrap_key_data(words, impl=impl), *args)
+
+    def if_wanted(wanted: Array, *args: Any) -> Any:
+        return lax.cond(wanted, one, lambda *args: jax.tree.map(jnp.zeros_like, one.eval_shape(*args)), *args)
+
+    wanted = jax.ShapeDtypeStruct(shapes[0].shape[:1], bool)
+    lowered = jax.jit(batching.rows(if_wanted, 1)).lower(wanted, *shapes)
+    return _COMPILERS.submit(lowered.compile, compiling.quick_options())
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

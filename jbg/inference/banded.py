@@ -129,8 +129,9 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
             gain = single_kernel(_flip_gain)(a, b, change, ratio)
             flipped = functools.partial(_flipped, jnp.where(gain > threshold, change, 0))
             state: tuple[Array, ...] = (covariance, mean, h, a, b, t)
+            some = arrays.short_max((gain > threshold).astype(jnp.int32)) > 0
             # Flips are rare, but an accelerator would have to ask the host whether there is one.
-            state = arrays.when(jnp.any(gain > threshold), flipped, state) if on_cpu() else flipped(state)
+            state = arrays.when(some, flipped, state) if on_cpu() else flipped(state)
             covariance, mean, h, a, b, t = state
         here = rings.at_slot(slot, size).astype(t.dtype)
         variance = t + t * t * a
