@@ -44,9 +44,8 @@ def heavy(kernel: Kernel, options: tuple, footprint: int, only_compile: bool = F
 
         def start(first: int) -> tuple[np.ndarray, Any]:
             rows = first + np.arange(width).reshape(share, -1).T.ravel()  # dealt to the cores in turn
-            return rows, program.result()(
-                rows < size, *jax.tree.map(lambda leaf: leaf.take(rows, 0, mode="clip"), args)
-            )
+            part = jax.tree.map(lambda leaf: leaf[np.minimum(rows, size - 1)], args)
+            return rows, program.result()(rows < size, *part)
 
         out = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape[1:]), leaf.dtype), program.result().out_info)
         for rows, result in ahead(map(start, range(0, size, width)), _IN_FLIGHT):
