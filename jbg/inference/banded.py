@@ -180,7 +180,7 @@ def solve(pivots: Pivots, variances: Array, right: Array) -> Array:
     def backward(carry: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         (ring, slot), (t, c, tz) = carry, now
         x = tz - t * rings.inner(ring, c.reshape(size, width))
-        return (lax.dynamic_update_index_in_dim(ring, x, slot, 0), rings.before(slot, size)), x
+        return (rings.with_slice(ring, x, slot, 0), rings.before(slot, size)), x
 
     def run(t: Array, c: Array, right: Array) -> Array:
         ring = jnp.zeros((size, width), t.dtype)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jbg.core import arrays, batching, checks, folding, streams
 from jbg.core.compiling import single_kernel
 from jbg.core.elementary import bits_of
+from jbg.mixture.cuts import SHORT
 from jbg.status import Status
 
 
@@ -64,7 +65,7 @@ def checked_params(params: Params, like: Array | None = None) -> Params:
 
 def chunk_width(n: int) -> int:
     """Short samples vectorise over replicates, and long ones along themselves."""
-    return batching.chunk_width(16 * n, 1 if n >= 3000 else 32 if n > 150 else 128 if n > 32 else 256)
+    return batching.chunk_width(16 * n, 1 if n >= 3000 else 32 if n > SHORT else 128 if n > 32 else 256)
 
 
 def on_samples(kernel: batching.Kernel, z: Array) -> Any:
@@ -105,8 +106,7 @@ def _magnitudes(z: Array) -> tuple[Array, Array]:
 
 
 def _floored(z: Array, valid: Array, scale: Array, floor: Array) -> Array:
-    values = jnp.square(jnp.where(valid, z, 1) * scale)
-    return jnp.where(values > floor, values, floor)
+    return folding.greater(jnp.square(jnp.where(valid, z, 1) * scale), floor)
 
 
 def rescaled(params: Params, unit: Array) -> Params:
