@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from jbg.deconvolution import Fit
 
 _REACH = 4  # samples either way over which one event's probability may be spread
-_DWARFING = 3  # how many times larger an event must be for a neighbour to pass for part of its shape
 _MOST_MASS = 1.15  # one event has a probability of at most 1, give or take sampling error
 
 
@@ -40,7 +39,7 @@ def events(fit: "Fit", min_probability: float = 0.5) -> dict[str, np.ndarray]:
     delay, time_std = mean_and_std(offset + lag * mass, offset_square + 2 * lag * offset + lag * lag * mass)
     amplitude, amplitude_std = mean_and_std(amplitude, amplitude_square)
     time = sample[kept] + delay
-    table = {
+    return {
         "trace": trace[kept],
         "sample": np.clip(np.rint(time), 0, length - 1).astype(int),
         "time": time,
@@ -49,34 +48,6 @@ def events(fit: "Fit", min_probability: float = 0.5) -> dict[str, np.ndarray]:
         "amplitude_std": amplitude_std,
         "probability": probability[kept],
     }
-    physical = ~_shape_errors(table["trace"], time, np.abs(amplitude), np.asarray(fit.wavelet))
-    return {name: column[physical] for name, column in table.items()}
-
-
-def _shape_errors(trace: np.ndarray, time: np.ndarray, size: np.ndarray, wavelets: np.ndarray) -> np.ndarray:
-    """Small events inside the echo of a large one, in traces where nearly every large event has some.
-
-    Chance would not put them there: they make up for echoes whose shape is not quite the wavelet's.
-    """
-    energy = np.cumsum(wavelets.reshape(-1, wavelets.shape[-1]).astype(float) ** 2, 1)
-    widths = 1 + np.sum((energy > 0.02 * energy[:, -1:]) & (energy < 0.98 * energy[:, -1:]), 1)
-    inside = np.zeros(len(trace), bool)
-    for step in range(1, len(trace)):
-        near = (trace[step:] == trace[:-step]) & (time[step:] - time[:-step] <= widths[trace[step:]])
-        if not near.any():
-            break
-        inside[step:] |= near & (size[:-step] > _DWARFING * size[step:])
-        inside[:-step] |= near & (size[step:] > _DWARFING * size[:-step])
-
-    errors = np.zeros_like(inside)
-    for row in np.flatnonzero(np.bincount(trace[inside]) > 3):
-        part = slice(*np.searchsorted(trace, [row, row + 1]))
-        sizes, count = np.sort(size[part]), inside[part].sum()
-        larger = len(sizes) - np.searchsorted(sizes, _DWARFING * sizes)
-        by_chance = np.sum(-np.expm1(-2 * widths[row] * larger / (np.ptp(time[part]) + 2 * widths[row])))
-        large = np.sum(_DWARFING * sizes > np.quantile(sizes, 0.95))
-        errors[part] = inside[part] & (count > max(by_chance + 3 * by_chance**0.5, 1.5 * by_chance, 0.7 * large))
-    return errors
 
 
 def _leaders(place: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

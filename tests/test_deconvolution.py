@@ -165,15 +165,13 @@ def test_an_arrival_between_samples_is_one_event_with_its_time():
     assert (table["probability"] > 0.99).all()
 
 
-def test_echoes_of_varying_shape_are_one_event_each_and_true_neighbours_stay():
-    rng, times = np.random.default_rng(0), np.arange(20, 280, 33) + 0.4
-    phase = (np.pi * rng.uniform(0.094, 0.106, len(times)) * (np.arange(N)[:, None] - times)) ** 2
-    varying = np.sum((1 - 2 * phase) * np.exp(-phase), 1)
-    _, signal = planted(0, 1)
-    signal[0, np.flatnonzero(signal)[2] + 6] = 0.15
-    traces = np.stack([varying, np.convolve(signal[0], jbg.ricker(0.1), "same")]) + 0.003 * rng.normal(size=(2, N))
-    table = jbg.events(jbg.deconvolve(KEY, traces, wavelet=jbg.ricker(0.1), origin=15))
-    np.testing.assert_allclose(table["time"], np.r_[times, np.flatnonzero(signal)], atol=1)
+def test_a_small_event_behind_every_large_one_is_kept():
+    leaders = np.arange(20, 280, 40)
+    signal = np.zeros(N)
+    signal[leaders], signal[leaders + 7] = 1, 0.3
+    trace = np.convolve(signal, jbg.ricker(0.1), "same") + 0.01 * np.random.default_rng(0).normal(size=N)
+    table = jbg.events(jbg.deconvolve(KEY, trace, wavelet=jbg.ricker(0.1), origin=15))
+    np.testing.assert_array_equal(table["sample"], np.flatnonzero(signal))
 
 
 def test_a_gather_shares_one_wavelet_whatever_the_gains_and_the_dead_traces():
