@@ -1,8 +1,9 @@
 """A replicate function compiled once, for chunks of replicates spread over every device."""
 
+import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -27,7 +28,9 @@ class Program:
     def __init__(
         self, replicate_fn: Callable[[Array], Any], key: Array, replicates: int, chunk_size: int | None
     ) -> None:
-        self._one, self._impl = _jitted(replicate_fn), jax.random.key_impl(key)
+        # A new function each time: JAX would reuse an earlier trace, with the globals that it saw then.
+        self._one = jax.jit(lambda key: replicate_fn(key))
+        self._impl = jax.random.key_impl(key)
         self.key_data = np.asarray(jax.random.key_data(key))
         self._devices = tuple(jax.devices())
         self._traced = traced = self._trace()
@@ -40,10 +43,8 @@ class Program:
     def chunks(self, start: int, stop: int) -> Iterator[dict[str, np.ndarray]]:
         """The results of replicates `start` to `stop`, a chunk at a time, on every process."""
         size = self._share * len(self._devices)
-        firsts, run = (
-            range(start, stop, size),
-            functools.partial(_chunk, self._one, self._impl, self._devices, self._share),
-        )
+        firsts = range(start, stop, size)
+        run = self._compiled
         # One chunk stays in flight, so that the devices work while the host stores.
         results = dispatch.ahead((run(self.key_data, np.uint32(first)) for first in firsts), 1)
         for first, arrays in zip(firsts, results, strict=True):
@@ -59,10 +60,22 @@ class Program:
 
     def fingerprint(self) -> str:
         """A hash of what the function computes, its constants included, whatever the chunks and devices."""
-        text = _chunk.lower(
-            self._one, self._impl, tuple(jax.local_devices()[:1]), 1, self.key_data, np.uint32(0)
-        ).as_text()
-        digest, jaxpr = hashlib.sha256(text.encode()), self._traced.jaxpr
+        return self._digest(self._lower(tuple(jax.local_devices()[:1]), share=1).as_text())
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., list[Array]]:
+        lowered = self._lower(self._devices, self._share)
+        text = lowered.as_text()
+        if "callback" in text:  # The text does not say which Python function is called.
+            return lowered.compile()
+        return _compile_once(_Lowered(self._digest(text), self._devices, lowered))
+
+    def _lower(self, devices: tuple, share: int) -> Any:
+        return _chunk.lower(self._one, self._impl, devices, share, self.key_data, np.uint32(0))
+
+    def _digest(self, text: str) -> str:
+        digest = hashlib.sha256(text.encode())
+        jaxpr = self._traced.jaxpr
         # Newer versions of JAX pass array constants beside the program rather than in it.
         operands = [operand for equation in compiling.equations(jaxpr.jaxpr) for operand in equation.invars]
         literals = [operand.val for operand in (*operands, *jaxpr.jaxpr.outvars) if isinstance(operand, Literal)]
@@ -82,12 +95,18 @@ class Program:
         return traces[0]
 
 
-def _jitted(function: Callable) -> Any:
-    """The same object for the same function, so that a second study of it compiles nothing."""
-    return _cached_jit(function) if isinstance(function, Hashable) else jax.jit(lambda key: function(key))
+@dataclasses.dataclass(frozen=True)
+class _Lowered:
+    """Equal to another that computes the same thing on the same devices."""
+
+    digest: str
+    devices: tuple
+    program: Any = dataclasses.field(compare=False)
 
 
-_cached_jit = functools.lru_cache(16)(jax.jit)
+@functools.lru_cache(16)
+def _compile_once(lowered: _Lowered) -> Callable[..., list[Array]]:
+    return lowered.program.compile()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

@@ -43,6 +43,22 @@ def test_it_traces_once_and_compiles_once(compilations):
     assert len(compilations) == 1
 
 
+def test_a_changed_global_is_seen_and_an_unchanged_study_compiles_nothing(tmp_path, compilations):
+    scales = [1.0]
+
+    def replicate(key):
+        return normal(key, scales[0])["x"]
+
+    first = study.run(replicate, KEY, 5, checkpoint=tmp_path / "c.npz")
+    compilations.clear()
+    np.testing.assert_array_equal(study.run(replicate, KEY, 5), first)
+    assert not compilations
+    scales[0] = 2.0
+    np.testing.assert_array_equal(study.run(replicate, KEY, 5), 2 * first)
+    with pytest.raises(ValueError, match="another function"):
+        study.run(replicate, KEY, 9, checkpoint=tmp_path / "c.npz")
+
+
 def test_streamed_summaries_equal_those_of_the_stack_without_failures():
     def replicate(key):
         x = 1e3 + jax.random.normal(key)
@@ -101,9 +117,13 @@ def test_a_study_of_an_earlier_release_continues_only_if_it_replays(how, tmp_pat
     with pytest.raises(ValueError, match="another function.*0.1.0"):
         how(lambda key, n: mgml(key, n + 1), KEY, 50, checkpoint=path, settings={"n": 20})
     assert path.read_bytes() == before
+    stored = study.load(path).arrays
     found, fresh = (how(mgml, KEY, 50, checkpoint=file, settings={"n": 20}) for file in (path, None))
-    chex.assert_trees_all_close(found[0], fresh[0], rtol=1e-4)
+    chex.assert_trees_all_close(found[0], fresh[0], rtol=1e-5)
     assert study.load(path).record["done"] == 50
+    if how is study.run:
+        for name, values in stored.items():
+            np.testing.assert_array_equal(study.load(path).arrays[name][: len(values)], values)
 
 
 def test_another_study_s_checkpoint_is_refused_and_left_intact(tmp_path):
