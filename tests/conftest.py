@@ -1,9 +1,21 @@
+import importlib
+import tempfile
+import warnings
 from pathlib import Path
 
 import jax
+import platformdirs
 import pytest
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_configure(config):
+    """ArviZ writes a stamp file on import, and workers would race on it. So each gives it a folder of its own."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(platformdirs, "user_cache_dir", lambda *_, **__: folder)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            importlib.import_module("arviz")
 
 
 @pytest.fixture
