@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jbg import estimation, inference, io, metrics, mixture, model, plot, study
+    from jbg._backend.devices import use_all_cores
     from jbg.bayes import posterior
-    from jbg.core.devices import use_all_cores
     from jbg.deconvolution import Fit, deconvolve
     from jbg.event_table import events
     from jbg.model import Params, StudentParams, simulate
@@ -28,7 +28,7 @@ _HOMES = {
     "posterior": "bayes",
     "ricker": "wavelets",
     "simulate": "model",
-    "use_all_cores": "core.devices",
+    "use_all_cores": "_backend.devices",
 }
 __all__ = [
     "Fit",

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg import deconvolution
-from jbg.core import arrays, batching, checks
+from jbg import _outcomes, deconvolution
+from jbg._backend import batching
+from jbg._numerics import arrays, checks
 from jbg.estimation import bayesian, cleaning
 from jbg.estimation.bayesian import Draw, Priors
 from jbg.inference.problem import Observed
@@ -102,4 +103,4 @@ def _chain(
     zero = jnp.zeros((), trace.dtype)
     first = Draw(jnp.zeros(len(trace) + taps - 1, trace.dtype), start, zero, zero + 0.02, zero + 20, zero + 1)
     kept = jax.tree.map(lambda values: values[warm_up:], lax.scan(turn, first, jnp.arange(warm_up + draws))[1])
-    return arrays.with_status(cleaned.status, kept)[0]
+    return _outcomes.with_status(cleaned.status, kept)[0]

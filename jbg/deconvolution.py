@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg.core import arrays, batching, checks, dispatch
+from jbg import _outcomes
+from jbg._backend import batching, dispatch
+from jbg._numerics import arrays, checks
 from jbg.estimation import averaging, cleaning, excerpt, search
 from jbg.estimation.search import Learned
 from jbg.estimation.tally import Arrivals
@@ -202,7 +204,7 @@ def _apply(
     mean, advice = averaging.average(
         rules, key, cleaned.observed, unit_wavelet, effort, learned.status == Status.NO_SPIKES
     )
-    status = arrays.first_status(
+    status = _outcomes.first_status(
         (cleaned.status != 0, cleaned.status),
         (~usable, Status.BAD_PARAMETERS),
         (~jnp.all(jnp.isfinite(mean.signal_square)) | ~jnp.isfinite(mean.noise_var), Status.NOT_CONVERGED),

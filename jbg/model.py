@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbg.core import arrays, batching, checks
+from jbg._backend import batching
+from jbg._numerics import arrays, checks
 
 
 class Params(NamedTuple):

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 
 from jbg import deconvolution
+from jbg._backend import batching
+from jbg._backend.devices import cores, on_cpu
+from jbg._staging import staged
 from jbg.cli import runtime
 from jbg.cli.jobs import Job, Settings
 from jbg.cli.report import Report
-from jbg.core import batching
-from jbg.core.devices import cores, on_cpu
-from jbg.core.files import staged
 from jbg.deconvolution import Fit
 from jbg.estimation import excerpt
 from jbg.estimation.search import Learned

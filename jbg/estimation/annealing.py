@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays
-from jbg.core.compiling import single_kernel
+from jbg._backend.compiling import single_kernel
+from jbg._numerics import arrays
 from jbg.estimation import full_model
 from jbg.estimation.full_model import State
 from jbg.estimation.tally import Tally, tally

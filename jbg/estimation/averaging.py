@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, streams
+from jbg import _outcomes
+from jbg._backend import streams
+from jbg._numerics import arrays
 from jbg.estimation import annealing, full_model
 from jbg.estimation.annealing import Plan
 from jbg.estimation.full_model import State
@@ -53,7 +55,7 @@ def average(rules: Rules, key: Array, observed: Observed, wavelet: Array, effort
     # How an arrival is shared among adjacent sites is no disagreement.
     first, second = (arrays.moving_sum(signal, ARRIVAL_SPREAD) for signal in chains.signal)
     apart = jnp.sum((first - second) ** 2) > 0.1 * (2 * ARRIVAL_SPREAD + 1) * jnp.sum(mean.signal_square)
-    status = arrays.first_status(
+    status = _outcomes.first_status(
         (jnp.any(capped), Status.PRECISION_LIMITED), (spikeless, Status.NO_SPIKES), (apart, Status.DISAGREEMENT)
     )
     quiet = jax.tree.map(lambda total: total[0], tallies)._replace(

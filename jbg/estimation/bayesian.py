@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from jbg.core import arrays, streams
+from jbg._backend import streams
+from jbg._numerics import arrays
 from jbg.inference import sliding
 from jbg.inference.problem import Observed
 from jbg.inference.window import Prior, Rules

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jbg.core import arrays
+from jbg import _outcomes
+from jbg._numerics import arrays
 from jbg.inference.problem import Observed
 from jbg.status import Status
 
@@ -25,7 +26,7 @@ class Cleaned(NamedTuple):
 def clean(trace: Array, taps: int) -> Cleaned:
     """Treat NaN, mutes and clipped samples as missing."""
     present = ~jnp.isnan(trace)
-    status = arrays.first_status(
+    status = _outcomes.first_status(
         (jnp.any(jnp.isinf(trace)), Status.NOT_FINITE),
         (jnp.sum(present) < _FEWEST_SAMPLES, Status.TOO_FEW_SAMPLES),
         (jnp.nanmax(trace) == jnp.nanmin(trace), Status.CONSTANT),

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, batching, checks
+from jbg import _outcomes
+from jbg._backend import batching
+from jbg._numerics import arrays, checks
 from jbg.estimation import scaling
 from jbg.inference import kalman
 from jbg.inference.problem import Observed
@@ -57,12 +59,12 @@ def _fit(most_steps: int, given: Observed, wavelet: Array, variances: Array, noi
     point = jnp.append(wavelet / tap_unit, jnp.log(noise_var / unit / unit))
     point, state = lax.while_loop(unfinished, step, (point, optimiser.init(point)))
     status = scaling.outcome(status, point)
-    status = arrays.first_status(
+    status = _outcomes.first_status(
         (failed(status), status), (~(steepness(state) < 100 * tolerance), Status.NOT_CONVERGED)
     )
     likelihood = -len(trace) * optax.tree.get(state, "value") - jnp.sum(weights > 0) * jnp.log(unit)
     result = point[:-1] * tap_unit, jnp.exp(point[-1]) * unit * unit, likelihood
-    return DirectFit(*arrays.with_status(status, *result))
+    return DirectFit(*_outcomes.with_status(status, *result))
 
 
 @partial(jax.jit, static_argnums=4)

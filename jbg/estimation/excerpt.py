@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbg.core import arrays
+from jbg._numerics import arrays
 from jbg.estimation.noise import MOST_ORDER
 from jbg.inference.problem import Observed
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_factor, cho_solve
 
-from jbg.core import arrays
-from jbg.core.compiling import single_kernel
+from jbg._backend.compiling import single_kernel
+from jbg._numerics import arrays
 from jbg.estimation import noise, scaling
 from jbg.estimation.noise import MOST_ORDER, Colour
 from jbg.inference import gml

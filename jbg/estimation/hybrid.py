@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbg.core import batching, checks
+from jbg._backend import batching
+from jbg._numerics import checks
 from jbg.estimation import stochastic_em, student_t
 from jbg.estimation.stochastic_em import EMFit, Schedule
 from jbg.inference.sweeps import Chain

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays
+from jbg._numerics import arrays
 
 MOST_ORDER = 8
 # White noise added to the residual, as a share of its power. Without it the whitener would magnify the

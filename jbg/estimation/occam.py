@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_factor, cho_solve
 
-from jbg.core import arrays
+from jbg._numerics import arrays
 
 _TAP_WORTH = 4.0  # what a tap at either end must add to 2 ln p, on average, to stay
 

@@ -5,7 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jbg.core import arrays
+from jbg import _outcomes
+from jbg._numerics import arrays
 from jbg.inference import problem
 from jbg.inference.problem import Observed
 from jbg.status import Status
@@ -20,7 +21,7 @@ def to_unit_size(observed: Observed) -> tuple[Observed, Array, Array]:
     """A trace divided by a power of two, that power, and its status. A failed trace is swapped for a
     harmless one, so that it puts no NaN into a gradient."""
     trace, weights = problem.without_missing(observed)
-    status = arrays.first_status(
+    status = _outcomes.first_status(
         (~jnp.all(jnp.isfinite(trace)), Status.NOT_FINITE),
         (~jnp.any(weights > 0), Status.TOO_FEW_SAMPLES),
         (~jnp.any(trace != 0), Status.CONSTANT),
@@ -44,4 +45,4 @@ def in_units(params: Any, trace_unit: Array, tap_unit: Array) -> Any:
 def outcome(status: Array, *results: Array) -> Array:
     """The trace's status, or a failure if the parameters led to results that are not finite."""
     finite = jnp.all(jnp.array([jnp.all(jnp.isfinite(result)) for result in results]))
-    return arrays.first_status((status != 0, status), (~finite, Status.BAD_PARAMETERS))
+    return _outcomes.first_status((status != 0, status), (~finite, Status.BAD_PARAMETERS))

@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, streams
+from jbg import _outcomes
+from jbg._backend import streams
+from jbg._numerics import arrays
 from jbg.estimation import annealing, full_model, occam, starts, student_t
 from jbg.estimation.annealing import Plan
 from jbg.estimation.full_model import State
@@ -119,7 +121,7 @@ def find_wavelet(rules: Rules, taps: int, key: Array, data: Observed, effort: Ar
     search = lax.while_loop(
         lambda s: s.step < _Step.DONE, attempt, _Search(zero, zero, zero, zero, zero, no, none, none)
     )
-    status = arrays.first_status(
+    status = _outcomes.first_status(
         (search.capped, Status.PRECISION_LIMITED),
         (~(search.best.score > search.null.score + full_model.EVIDENCE), Status.NO_SPIKES),
         (search.votes < 2, Status.DISAGREEMENT),

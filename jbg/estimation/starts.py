@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays
+from jbg._numerics import arrays
 
 
 def energetic_window(values: Array, taps: int, rank: Array | int = 0) -> Array:

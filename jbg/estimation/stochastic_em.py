@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg.core import arrays, batching, checks
+from jbg import _outcomes
+from jbg._backend import batching
+from jbg._numerics import arrays, checks
 from jbg.estimation import m_step, scaling
 from jbg.inference import gibbs, kalman, problem, sweeps
 from jbg.inference.problem import Observed
@@ -158,7 +160,7 @@ def _fit(
     (_, params, _, (signal, probability)), _ = lax.scan(iteration, (chain, start, nothing[0], nothing[1:]), plan)
     status = scaling.outcome(jnp.where(status == 0, trace_status, status), signal, *params)
     result = scaling.in_units(params, 1 / unit, 1 / tap_unit), signal * unit / tap_unit, probability
-    return EMFit(*arrays.with_status(status, *result))
+    return EMFit(*_outcomes.with_status(status, *result))
 
 
 def _toward(old: Any, new: Any, share: Array) -> Any:

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import digamma, gammaln
 
-from jbg.core import arrays, batching, checks
+from jbg import _outcomes
+from jbg._backend import batching
+from jbg._numerics import arrays, checks
 from jbg.estimation import m_step, scaling
 from jbg.inference import kalman, problem, rings
 from jbg.inference.problem import Observed
@@ -149,7 +151,7 @@ def _fit(taps: int, steps: int, fixed: frozenset[str], observed: Observed, start
         tap_unit = jnp.ones_like(unit)  # the wavelet has unit energy now
     status, signal_unit = scaling.outcome(status, signal, *params), unit / tap_unit
     result = (scaling.in_units(params, 1 / unit, 1 / tap_unit), variances * signal_unit**2, signal * signal_unit)
-    return StudentFit(*arrays.with_status(status, *result))
+    return StudentFit(*_outcomes.with_status(status, *result))
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jbg.core import arrays
+from jbg._numerics import arrays
 from jbg.estimation.full_model import State
 from jbg.inference.window import ARRIVAL_SPREAD, Rules
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg.core import arrays
-from jbg.core.arrays import at
-from jbg.core.compiling import single_kernel
-from jbg.core.devices import on_cpu
-from jbg.core.elementary import log
+from jbg._backend.compiling import single_kernel
+from jbg._backend.devices import on_cpu
+from jbg._backend.elementary import log
+from jbg._numerics import arrays
+from jbg._numerics.arrays import at
 from jbg.inference import rings
 
 

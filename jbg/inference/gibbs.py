@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, batching, checks, streams
+from jbg import _outcomes
+from jbg._backend import batching, streams
+from jbg._numerics import checks
 from jbg.inference import problem, sweeps
 from jbg.inference.problem import Observed
 from jbg.inference.sweeps import SWEEPS, Chain, Expected
@@ -83,7 +85,7 @@ def input_status(observed: Observed, params: Params) -> Array:
     variances = jnp.stack([params.spike_var, params.background_var, params.noise_var])
     valid = jnp.all(jnp.isfinite(params.wavelet), 0) & jnp.all(jnp.isfinite(variances) & (variances >= 0), 0)
     valid &= (params.rate >= 0) & (params.rate <= 1) & jnp.all(weights >= 0, 0)
-    return arrays.first_status(
+    return _outcomes.first_status(
         (~jnp.all(jnp.isfinite(trace), 0), Status.NOT_FINITE),
         (~valid, Status.BAD_PARAMETERS),
         (~jnp.any(weights > 0, 0), Status.TOO_FEW_SAMPLES),
@@ -109,7 +111,7 @@ def _run(
     zeros = jnp.zeros_like(chain.signal)
     (chain, total), _ = lax.scan(step, (chain, Expected(zeros, zeros, zeros)), jnp.arange(count))
     mean, square, probability = (jnp.where(failed(status), jnp.nan, a / (count - burn_in)) for a in total)
-    status = arrays.first_status(
+    status = _outcomes.first_status(
         (failed(status), status),
         (~jnp.all(jnp.isfinite(mean + probability), 0), Status.ILL_CONDITIONED),
         (params.noise_var < floor, Status.PRECISION_LIMITED),

@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, batching
+from jbg import _outcomes
+from jbg._backend import batching
+from jbg._numerics import arrays
 from jbg.inference import gibbs, kalman, problem, sliding, sweeps
 from jbg.inference.problem import Observed
 from jbg.inference.window import Prior, Rules
@@ -102,7 +104,7 @@ def _search(observed: Observed, spikes: Array, params: Params) -> Support:
     start = (spikes, _log_joint(observed, spikes, params), jnp.int32(0), jnp.int32(0))
     spikes = lax.while_loop(lambda carry: carry[3] < _PATIENCE, improve, start)[0]
     result = mean(spikes) * unit, criterion(observed.trace, spikes, params, observed.weights)
-    return Support(spikes & ~failed(status), *arrays.with_status(status, *result))
+    return Support(spikes & ~failed(status), *_outcomes.with_status(status, *result))
 
 
 @jax.jit

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, batching, checks, folding
-from jbg.core.elementary import log
+from jbg._backend import batching, folding
+from jbg._backend.elementary import log
+from jbg._numerics import arrays, checks
 from jbg.inference import banded, problem, rings
 from jbg.inference.problem import Observed
 

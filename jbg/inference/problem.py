@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jbg.core import arrays, checks
+from jbg._numerics import arrays, checks
 
 
 class Observed(NamedTuple):

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg.core import arrays, batching
-from jbg.core.compiling import LIBRARY_SIZE, single_kernel
-from jbg.core.devices import on_cpu
+from jbg._backend import batching
+from jbg._backend.compiling import LIBRARY_SIZE, single_kernel
+from jbg._backend.devices import on_cpu
+from jbg._numerics import arrays
 
 _LANES = 32
 _MOST_LANE_BYTES = 6400  # of one replicate's matrix; past this the lanes no longer fit in the cache

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, streams
-from jbg.core.compiling import single_kernel
-from jbg.core.devices import on_cpu
+from jbg._backend import streams
+from jbg._backend.compiling import single_kernel
+from jbg._backend.devices import on_cpu
+from jbg._numerics import arrays
 from jbg.inference import window
 from jbg.inference.window import ARRIVAL_SPREAD, SITES, SLOTS, Design, Draws, Prior, Rules, Window
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, batching, folding, streams
-from jbg.core.compiling import single_kernel
-from jbg.core.elementary import log
+from jbg._backend import batching, folding, streams
+from jbg._backend.compiling import single_kernel
+from jbg._backend.elementary import log
+from jbg._numerics import arrays
 from jbg.inference import banded, problem, rings
 from jbg.inference.problem import Observed
 from jbg.model import Params, site_variances

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays
-from jbg.core.arrays import at
+from jbg._numerics import arrays
+from jbg._numerics.arrays import at
 
 # Spikes this close are parts of one arrival between samples, so `min_distance` lets them be.
 ARRIVAL_SPREAD = 2

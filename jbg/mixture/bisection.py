@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, folding
-from jbg.core.compiling import single_kernel
-from jbg.core.elementary import bits_of
+from jbg._backend import folding
+from jbg._backend.compiling import single_kernel
+from jbg._backend.elementary import bits_of
+from jbg._numerics import arrays
 from jbg.mixture.cuts import Cut, Split, cut_at, excess_of
 
 _SPANS = 8  # that the bisection can hold at a time; seldom are more than five alive

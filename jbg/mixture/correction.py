@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, checks, roots
-from jbg.core.compiling import single_kernel
+from jbg import _outcomes
+from jbg._backend.compiling import single_kernel
+from jbg._numerics import checks, roots
 from jbg.mixture import limits, model, tails
 from jbg.mixture.generalized import mgml
 from jbg.mixture.model import Estimate, Params
@@ -97,7 +98,7 @@ def _inverse(biased: Params, samples: Array) -> Estimate:
     matrix = single_kernel(_linearised)(point, held)[1]
     pull = roots.jacobian(lambda target: _mismatch(point, target), held)[1]
     magnification = jnp.sqrt(sum(jnp.sum(roots.solve(matrix, pull[:, k]) ** 2, 0) for k in range(2)))
-    status = arrays.first_status(
+    status = _outcomes.first_status(
         (failed(status), status),
         (~(possible & solved), Status.NO_ESTIMATE),
         (~(magnification < _MOST_SPREAD * jnp.sqrt(samples * standard.rate)), Status.ILL_CONDITIONED),

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbg.core import arrays, batching, checks
+from jbg._backend import batching
+from jbg._numerics import arrays, checks
 from jbg.mixture import model
 from jbg.mixture.model import Params
 from jbg.model import log_prior

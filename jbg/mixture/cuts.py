@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jbg.core import folding
-from jbg.core.elementary import bits_of, log, log_near_one
+from jbg._backend import folding
+from jbg._backend.elementary import bits_of, log, log_near_one
 
 SHORT = 150  # the most samples for which sorting is the fastest way to the best split
 

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, checks, folding
-from jbg.core.compiling import single_kernel
+from jbg import _outcomes
+from jbg._backend import folding
+from jbg._backend.compiling import single_kernel
+from jbg._numerics import arrays, checks
 from jbg.mixture import model, splitting
 from jbg.mixture.cuts import Cut, cut_at
 from jbg.mixture.model import Classified, Params
@@ -77,7 +79,7 @@ def _classes(size: int, cut: Cut) -> Classes:
 
 def _result(params: Params, threshold: Array, spikes: Array, unit: Array, status: Array) -> Classified:
     numbers = model.rescaled(params, unit), threshold * unit * unit
-    params, threshold, status = arrays.with_status(status, *numbers)
+    params, threshold, status = _outcomes.with_status(status, *numbers)
     return Classified(params, threshold, spikes & ~failed(status), status)
 
 
@@ -90,7 +92,7 @@ def _mgml(least: int, z: Array) -> Classified:
         spikes &= ~tied | (jnp.cumsum(tied, 0) <= count - jnp.sum(values > cutoff, 0))
         cut = Cut(cutoff, count, *(folding.total(jnp.where(side, values, 0)) for side in (spikes, ~spikes)))
     params = mgml_params(_classes(len(values), cut))
-    status = arrays.first_status(
+    status = _outcomes.first_status(
         (status != 0, status),
         (count < least, Status.TOO_FEW_SAMPLES),
         (count == 0, Status.NO_SPIKES),
@@ -119,5 +121,5 @@ def _gl(least: int, z: Array) -> Classified:
     spikes, classes = held >= cut.threshold, _classes(len(values), cut_at(values, cut.threshold))
     harmless = Classes(*(jnp.full_like(unit, value) for value in (0.5, 0.5, 100, 1)))
     params, threshold, _ = gl_params(arrays.select(exists, classes, harmless), unit)
-    status = arrays.first_status((status != 0, status), (~exists, Status.NO_ESTIMATE))
+    status = _outcomes.first_status((status != 0, status), (~exists, Status.NO_ESTIMATE))
     return _result(params, threshold, spikes, unit, status)

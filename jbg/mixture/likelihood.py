@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg.core import arrays, checks, folding, roots
-from jbg.core.compiling import single_kernel
-from jbg.core.elementary import log
+from jbg import _outcomes
+from jbg._backend import folding
+from jbg._backend.compiling import single_kernel
+from jbg._backend.elementary import log
+from jbg._numerics import arrays, checks, roots
 from jbg.mixture import model
 from jbg.mixture.model import Params
 from jbg.status import Status
@@ -212,7 +214,7 @@ def _ml(z: Array) -> MLEstimate:
     )
     params, errors, gain = arrays.select(interior, found, (Params(0, 0, 1), Params(0, 0, math.sqrt(2 / size)), 0))
 
-    status = arrays.first_status(
+    status = _outcomes.first_status(
         (status != 0, status),
         (~interior, Status.BOUNDARY),
         (~(converged & _is_definite(information)), Status.NOT_CONVERGED),
@@ -221,4 +223,4 @@ def _ml(z: Array) -> MLEstimate:
     threshold = jnp.where(interior, jnp.where(interior, threshold, 0) * unit * unit, jnp.inf)
     likelihood = size * (gain - math.log(2 * math.pi * math.e) / 2 - jnp.log(unit))
     numbers = model.rescaled(params, unit), model.rescaled(errors, unit), likelihood, threshold
-    return MLEstimate(*arrays.with_status(status, *numbers))
+    return MLEstimate(*_outcomes.with_status(status, *numbers))

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, batching, checks, roots
+from jbg import _outcomes
+from jbg._backend import batching
+from jbg._numerics import arrays, checks, roots
 from jbg.mixture import generalized, model, tails
 from jbg.mixture.model import Estimate, Params
 from jbg.status import Status, failed
@@ -53,7 +55,7 @@ def standardised(params: Params) -> tuple[Params, Array]:
     rate, spike_var, noise_var = params
     valid = (rate >= 0) & (rate <= 1) & (spike_var >= 0) & (noise_var > 0) & jnp.isfinite(spike_var + noise_var)
     one_gaussian = (rate == 0) | (rate == 1) | (spike_var == 0)
-    status = arrays.first_status((~valid, Status.BAD_PARAMETERS), (one_gaussian, Status.NO_SPIKES))
+    status = _outcomes.first_status((~valid, Status.BAD_PARAMETERS), (one_gaussian, Status.NO_SPIKES))
     rate, spike_var, noise_var = arrays.select(status == 0, params, Params(0.1, 100, 1))
     return Params(rate, spike_var / noise_var, jnp.ones_like(rate)), status
 
@@ -125,7 +127,7 @@ def _mgml_limit(params: Params) -> Estimate:
     root = jnp.where(depth[0] >= depth[1], both[:1], both[1:])
     threshold = jnp.exp(roots.implicit(_mgml_slope, root, standard)[0])
     found = generalized.mgml_params(tails.divide_at(threshold, standard).classes)
-    status = arrays.first_status(
+    status = _outcomes.first_status(
         (status != 0, status), (~jnp.any(rises, 0), Status.ILL_CONDITIONED), (found.rate == 0, Status.NO_SPIKES)
     )
     return estimate(params, found, threshold, status)
@@ -143,7 +145,7 @@ def _gl_limit(params: Params) -> Estimate:
     found, _, _ = generalized.gl_params(tails.divide_at(threshold, given[0]).classes, given[1])
     exists &= (found.noise_var < 2) & (status == 0)
     return estimate(
-        params, found, threshold, arrays.first_status((failed(status), status), (~exists, Status.NO_ESTIMATE))
+        params, found, threshold, _outcomes.first_status((failed(status), status), (~exists, Status.NO_ESTIMATE))
     )
 
 
@@ -155,4 +157,4 @@ def estimate(given: Params, found: Params, threshold: Array, status: Array) -> E
         threshold * given.noise_var,
     )
     numbers = arrays.select(status == Status.NO_SPIKES, (Params(0, 0, model.power(given)), jnp.inf), numbers)
-    return Estimate(*arrays.with_status(status, *numbers))
+    return Estimate(*_outcomes.with_status(status, *numbers))

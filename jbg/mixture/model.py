@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays, batching, checks, folding, streams
-from jbg.core.compiling import single_kernel
-from jbg.core.elementary import bits_of
+from jbg import _outcomes
+from jbg._backend import batching, folding, streams
+from jbg._backend.compiling import single_kernel
+from jbg._backend.elementary import bits_of
+from jbg._numerics import arrays, checks
 from jbg.mixture.cuts import SHORT
 from jbg.status import Status
 
@@ -93,7 +95,7 @@ def squares(z: Array) -> Squares:
 def _squares(z: Array) -> Squares:
     high, low = folding.fold(folding.greater, _magnitudes, lax.stop_gradient(z))
     largest, step = (lax.bitcast_convert_type(bits, z.dtype) for bits in (high, -low))
-    status = arrays.first_status((~jnp.isfinite(largest), Status.NOT_FINITE), (largest == 0, Status.CONSTANT))
+    status = _outcomes.first_status((~jnp.isfinite(largest), Status.NOT_FINITE), (largest == 0, Status.CONSTANT))
     unit = arrays.unit_of(largest)
     floor = jnp.maximum(jnp.where(status == 0, jnp.square(step / unit) / 12, 0), jnp.finfo(z.dtype).tiny)
     return Squares(single_kernel(_floored)(z, status == 0, 1 / unit, floor), unit, status)

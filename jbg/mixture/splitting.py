@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg.core import arrays, folding
-from jbg.core.compiling import single_kernel
-from jbg.core.devices import on_cpu
-from jbg.core.elementary import bits_of
+from jbg._backend import folding
+from jbg._backend.compiling import single_kernel
+from jbg._backend.devices import on_cpu
+from jbg._backend.elementary import bits_of
+from jbg._numerics import arrays
 from jbg.mixture import bisection
 from jbg.mixture.cuts import SHORT, Split, excess_of
 

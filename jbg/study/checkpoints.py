@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jbg
-from jbg.core.files import staged
+from jbg._staging import staged
 
 FORMAT = 1
 

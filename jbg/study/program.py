@@ -13,8 +13,8 @@ from jax import Array
 from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jbg.core import batching, compiling, dispatch
-from jbg.core.devices import mesh_of, on_cpu, shard
+from jbg._backend import batching, compiling, dispatch
+from jbg._backend.devices import mesh_of, on_cpu, shard
 from jbg.study.summaries import by_path
 
 _CACHED_BYTES = 1 << 23  # the largest array of a chunk should stay in a CPU's cache

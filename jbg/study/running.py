@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from jbg.core import checks
+from jbg._numerics import checks
 from jbg.progress import progress
 from jbg.study import checkpoints
 from jbg.study.program import Program

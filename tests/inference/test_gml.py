@@ -9,7 +9,8 @@ from scipy.special import softmax
 
 import jbg
 from jbg import mixture
-from jbg.core import arrays, batching, streams
+from jbg._backend import batching, streams
+from jbg._numerics import arrays
 from jbg.inference import gml, sliding
 from jbg.inference.window import Prior, Rules
 from tests import oracles

@@ -6,8 +6,9 @@ from jax import lax
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
-from jbg.core import arrays, elementary, folding, streams
-from jbg.core.compiling import single_kernel
+from jbg._backend import elementary, folding, streams
+from jbg._backend.compiling import single_kernel
+from jbg._numerics import arrays
 
 
 def test_the_stream_is_threefry():

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core import arrays
+from jbg._numerics import arrays
 
 
 def solve(matrix: Any, right: Any) -> Array:

@@ -17,8 +17,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from jbg.core.compiling import single_kernel
-from jbg.core.devices import cores, on_cpu, shard
+from jbg._backend.compiling import single_kernel
+from jbg._backend.devices import cores, on_cpu, shard
 
 Kernel = Callable[..., Any]
 

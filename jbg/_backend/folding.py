@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core.compiling import single_kernel
-from jbg.core.devices import on_cpu
+from jbg._backend.compiling import single_kernel
+from jbg._backend.devices import on_cpu
 
 _DEPTH = 8  # rows combined in registers before they meet the running result
 _LANES = 32

@@ -9,7 +9,7 @@ import pytest
 
 import jbg
 from jbg import mixture
-from jbg.core import batching
+from jbg._backend import batching
 from jbg.estimation import hybrid
 from jbg.inference import gibbs, kalman
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbg.core.devices import cores
+from jbg._backend.devices import cores
 
 
 def real_array(name: str, value: Any, rank: int = 0) -> Any:

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg.core.compiling import single_kernel
-from jbg.core.elementary import bits_of
-from jbg.status import failed
+from jbg._backend.compiling import single_kernel
+from jbg._backend.elementary import bits_of
 
 _TAPS_A_BLOCK = 40
 
@@ -118,14 +117,6 @@ def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
     return jax.tree.map(lambda left, right: jnp.where(condition, left, right), chosen, otherwise)
 
 
-def first_status(*cases: tuple[Any, Any]) -> Array:
-    """The status of the first (condition, status) pair that holds, or 0."""
-    status = jnp.zeros((), jnp.int32)
-    for condition, value in reversed(cases):
-        status = jnp.where(condition, jnp.asarray(value, jnp.int32), status)
-    return status
-
-
 def sqrt(values: Array) -> Array:
     """The square root, with a derivative of 0 at 0 rather than NaN."""
     zero = values == 0
@@ -135,11 +126,6 @@ def sqrt(values: Array) -> Array:
 def times_log(factor: Array, values: Array) -> Array:
     """factor · ln(values), which is 0 where the factor is, derivatives included."""
     return factor * jnp.log(jnp.where(factor == 0, 1, values))
-
-
-def with_status(status: Array, *numbers: Any) -> tuple:
-    """The fields of a result: the numbers, as NaN where the status is a failure, and then the status."""
-    return (*jax.tree.map(lambda leaf: jnp.where(failed(status), jnp.nan, leaf), numbers), status)
 
 
 def short_max(values: Array) -> Array:

@@ -10,7 +10,7 @@ import pytest
 
 import jbg
 from jbg import mixture
-from jbg.core.devices import on_cpu
+from jbg._backend.devices import on_cpu
 from jbg.estimation import direct, hybrid
 from jbg.inference import gibbs, gml, kalman
 

@@ -14,7 +14,7 @@ from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jbg.core.devices import on_cpu
+from jbg._backend.devices import on_cpu
 
 # The mark is not a documented interface, so it is used only on releases that pass our tests with it.
 _TESTED_RELEASES = ((0, 10), (0, 12))

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg.core import batching, compiling
-from jbg.core.batching import Kernel
-from jbg.core.devices import cores, on_cpu
+from jbg._backend import batching, compiling
+from jbg._backend.batching import Kernel
+from jbg._backend.devices import cores, on_cpu
 
 _IN_FLIGHT = 16  # calls ahead of the one being read, so that no core waits for another
 _MOST_SHARE, _NUMBERS_A_CALL = 16, 1 << 20  # for each core: a call costs milliseconds, so short replicates share it

@@ -1,0 +1,1 @@
+"""Checks, convolution, safe arithmetic and roots."""

@@ -1,1 +1,0 @@
-"""What every layer shares: argument checks, batching, random streams and array helpers."""
