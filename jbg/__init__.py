@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jbg import estimation, inference, io, metrics, mixture, model, plot, study
     from jbg._backend.devices import use_all_cores
-    from jbg.bayes import posterior
-    from jbg.deconvolution import Fit, deconvolve
-    from jbg.event_table import events
+    from jbg.deconvolution import Fit, deconvolve, events, learn_wavelet, posterior
     from jbg.model import Params, StudentParams, simulate
     from jbg.status import Status
     from jbg.wavelets import ricker
@@ -24,8 +22,9 @@ _HOMES = {
     "Status": "status",
     "StudentParams": "model",
     "deconvolve": "deconvolution",
-    "events": "event_table",
-    "posterior": "bayes",
+    "events": "deconvolution",
+    "learn_wavelet": "deconvolution",
+    "posterior": "deconvolution",
     "ricker": "wavelets",
     "simulate": "model",
     "use_all_cores": "_backend.devices",
@@ -40,6 +39,7 @@ __all__ = [
     "events",
     "inference",
     "io",
+    "learn_wavelet",
     "metrics",
     "mixture",
     "model",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jbg import extras
-from jbg.event_table import events
+from jbg.deconvolution import events
 
 if TYPE_CHECKING:
     from jbg.deconvolution import Fit

@@ -67,3 +67,13 @@ def _pairs(size: int, seed: Array, step: Array) -> Array:
 
 def _open_unit(word: Array) -> Array:
     return ((word >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-23
+
+
+def fold_in(seed: Array, number: Array | int) -> Array:
+    """The seed of another stream, independent for each number."""
+    return jnp.stack(words(seed, number, jnp.uint32(0xFFFFFFFF)))
+
+
+def uniform_at(seed: Array, step: Array | int, index: Array) -> Array:
+    """One uniform of a stream, without those before it."""
+    return _open_unit(words(seed, step, index)[0])

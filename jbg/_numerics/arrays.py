@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jbg._backend.compiling import single_kernel
@@ -160,3 +161,47 @@ def when(condition: Array, change: Callable[[Any], Any], state: Any) -> Any:
     return lax.while_loop(
         lambda carry: carry[0], lambda carry: (jnp.array(False), change(carry[1])), (condition, state)
     )[1]
+
+
+def put(values: Array, index: Array, entry: Any) -> Array:
+    """`values` with one entry of the first axis replaced, at an index known to be in range."""
+    entry = jnp.asarray(entry, values.dtype)
+    return lax.dynamic_update_index_in_dim(values, entry, index, 0, allow_negative_indices=False)
+
+
+def cut(values: Array, start: Array, length: int) -> Array:
+    """A stretch of the first axis that is known to be in range."""
+    return lax.dynamic_slice_in_dim(values, start, length, allow_negative_indices=False)
+
+
+def paste(values: Array, start: Array, part: Array) -> Array:
+    """`values` with a stretch replaced that is known to be in range."""
+    return lax.dynamic_update_slice_in_dim(values, part, start, 0, allow_negative_indices=False)
+
+
+def add_at(values: Array, start: Array, part: Array) -> Array:
+    """`values` with `part` added to a stretch that is known to be in range."""
+    return paste(values, start, cut(values, start, len(part)) + part)
+
+
+def take(values: Any, indices: Array) -> Array:
+    """Entries of the first axis, at indices known to be in range."""
+    return jnp.asarray(values).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def running_sum(values: Array) -> Array:
+    """The cumulative sums of a short vector, as a product: XLA's own are slow."""
+    return matmul(jnp.asarray(np.tri(len(values)), values.dtype), values)
+
+
+def choose(weights: Array, uniform: Array) -> Array:
+    """An index of a short vector, drawn in proportion to its weights."""
+    totals = running_sum(weights)
+    return jnp.sum(totals[:-1] < uniform * totals[-1], dtype=jnp.int32)
+
+
+def softmax(logs: Array, greedy: Array | bool = False) -> Array:
+    """Probabilities from their logarithms; if `greedy`, all on the largest."""
+    gaps = logs - jnp.max(logs)
+    weights = jnp.where(greedy, gaps == 0, jnp.exp(gaps))
+    return weights / jnp.sum(weights)

@@ -6,7 +6,8 @@ import numpy as np
 from jax import Array
 
 from jbg._numerics import arrays
-from jbg.estimation.noise import MOST_ORDER
+from jbg.deconvolution import echoes
+from jbg.deconvolution.model import MOST_ORDER
 from jbg.inference.problem import Observed
 
 _MOST_TRACES = 128
@@ -32,7 +33,7 @@ def excerpt(observed: Observed, taps: int) -> Observed:
         mean = arrays.divide(jnp.sum(trace, 1), jnp.sum(weights, 1))[:, None]
         chosen = jnp.sort(jax.lax.top_k(_interest(weights * (trace - mean)), budget // size)[1])
         observed = Observed((weights * (trace - mean))[chosen], weights[chosen])
-    gap = taps + MOST_ORDER if len(observed.trace) > 1 else 0
+    gap = echoes.span(taps) + MOST_ORDER if len(observed.trace) > 1 else 0
     return jax.tree.map(lambda values: arrays.pad(values, 0, gap, 1), observed)
 
 

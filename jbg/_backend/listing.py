@@ -1,0 +1,31 @@
+"""The places of a mask's true entries, for loops whose length follows their number."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbg._backend.devices import on_cpu
+
+
+class Listing(NamedTuple):
+    """The first `count` of `places` ascend. The rest mean nothing."""
+
+    places: Array
+    count: Array
+
+
+def listing(mask: Array) -> Listing:
+    """List a vector's true entries."""
+    if not on_cpu():
+        places = jnp.flatnonzero(mask, size=len(mask)).astype(jnp.int32)
+        return Listing(places, jnp.sum(mask, dtype=jnp.int32))
+
+    # On a CPU a plain loop is quicker than a scatter, and can be part of a single kernel.
+    def append(found: Listing, entry: tuple[Array, Array]) -> tuple[Listing, None]:
+        place, present = entry
+        places = lax.dynamic_update_index_in_dim(found.places, place, found.count, 0, allow_negative_indices=False)
+        return Listing(places, found.count + present), None
+
+    empty = Listing(jnp.zeros(len(mask), jnp.int32), jnp.int32(0))
+    return lax.scan(append, empty, (lax.iota(jnp.int32, len(mask)), mask.astype(jnp.int32)))[0]

@@ -1,0 +1,93 @@
+"""The model's log joint density, and the evidence by which runs are ranked.
+
+Gaussian variables are measured in their prior deviations, against the standard normal's own normalisation, so that
+a block's integral is its density at the mode plus its `log_volume`.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import gammaln
+
+from jbg._numerics import arrays, regression
+from jbg.deconvolution import echoes, model, noise, population, sweep, window
+from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
+
+
+def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
+    """ln p(trace, state | wavelet), less a constant. Variances are measured by their logarithms."""
+    priors = problem.priors
+    return (
+        log_likelihood(problem, state)
+        + _log_count_prior(problem, state)
+        + echoes.over_events(state, lambda _, event, total: total + _log_event_prior(rules, state, event), _zero(state))
+        + population.log_variance_prior(state.spike_var, priors.spike_var, 0)
+        + population.log_variance_prior(state.noise.variance, priors.noise_var, problem.least_noise_var)
+        + noise.log_order_prior(state.noise.order.astype(state.spike_var.dtype))
+        - jnp.sum(state.noise.whitener[1:] ** 2) / 2
+        + _log_baseline_prior(problem, state)
+    )
+
+
+def log_likelihood(problem: Problem, state: State) -> Array:
+    precision = state.tuning.weights / state.noise.variance
+    squares = precision * noise.innovations(problem, state) ** 2
+    return jnp.sum(arrays.times_log(problem.seen.ravel(), precision / math.tau) - squares) / 2
+
+
+def log_evidence(rules: Rules, problem: Problem, state: State) -> Array:
+    """ln p(trace, the events' sites and kinds | wavelet), by Laplace's method about a state at a local maximum.
+
+    Each event's volume is taken as if it stood alone, which errs against events that overlap.
+    """
+    medium = sweep.medium_of(problem, state, state.noise.variance)
+    samples = echoes.span(len(state.wavelet)) + model.MOST_ORDER
+    workspace = regression.workspace(samples, model.MODES, state.spike_var.dtype)
+    empty = regression.start(workspace, jnp.zeros(samples, workspace.dtype))
+    # The slopes carry the uncertainty of the time and the stretch, so these can vary as far as the slopes reach.
+    reach = math.sqrt(math.tau) * model.SLOPE_DEVIATION
+    log_delay_width = jnp.log(jnp.minimum(reach / state.geometry.frequency, 1))
+    log_stretch_width = jnp.log(reach / state.geometry.stretch_gain)
+
+    def add_volume(site: Array, event: Event, total: Array) -> Array:
+        near = medium._replace(seen=arrays.cut(medium.seen, site, samples), roots=arrays.cut(medium.roots, site, samples))
+        total += window.add_event(near, empty, window.Placed(jnp.int32(0), event)).log_volume
+        return total + (event.kind >= Kind.TIMED) * log_delay_width + (event.kind >= Kind.STRETCHED) * log_stretch_width
+
+    volume = echoes.over_events(state, add_volume, state.noise.log_volume + state.baseline.log_volume)
+    return log_joint(rules, problem, state) + volume
+
+
+def _zero(state: State) -> Array:
+    return jnp.zeros_like(state.spike_var)
+
+
+def _log_count_prior(problem: Problem, state: State) -> Array:
+    """The sites and the kinds, with the rate and the shares integrated out, over the prior of no event at all."""
+    events, gaps = problem.priors.rate
+    count, room = jnp.sum(state.counts), population.site_count(problem) + gaps
+    weights = jnp.asarray(model.KIND_COUNTS[Kind.ON_GRID :], count.dtype)
+    starts = jnp.append(weights, jnp.stack([events, jnp.sum(weights)]))
+    steps = jnp.append(state.counts[Kind.ON_GRID :], jnp.stack([count, count]))
+    rises = gammaln(starts + steps) - gammaln(starts)
+    # The falling product of `count` terms from `room`, by Stirling's series: its gamma functions would round badly.
+    left = room - count
+    fall = count * (jnp.log(room) - 1) - (left - 0.5) * jnp.log1p(-count / room) + (1 / room - 1 / left) / 12
+    return jnp.sum(rises[:-1]) - rises[-1] - fall
+
+
+def _log_event_prior(rules: Rules, state: State, event: Event) -> Array:
+    standardised = arrays.divide(event.coefficients, population.deviations(event, state.spike_var))
+    total = jnp.log(arrays.at(jnp.asarray(model.SIZE_WEIGHTS, standardised.dtype), event.size))
+    total += jnp.where(event.kind >= Kind.STRETCHED, population.log_stretch_prior(event.stretch), 0)
+    if rules.positive:
+        total += population.log_positive_factor(standardised[model.WAVELET_MODE])
+    return total - jnp.sum(standardised**2) / 2
+
+
+def _log_baseline_prior(problem: Problem, state: State) -> Array:
+    knots, drift = state.baseline.knots, state.baseline.drift
+    drift_var, weight = (arrays.at(jnp.asarray(values, knots.dtype), drift) for values in (model.DRIFT_VARS, model.DRIFT_WEIGHTS))
+    energy = jnp.sum(knots[:, 0] ** 2) / problem.priors.offset_var + arrays.divide(jnp.sum(jnp.diff(knots) ** 2), drift_var)
+    return jnp.log(weight) - energy / 2

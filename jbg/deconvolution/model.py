@@ -1,0 +1,200 @@
+"""The model's variables and the constants of its priors. `docs/model.md` states it, and `density.py` evaluates it.
+
+    trace = baseline + the events' echoes + autoregressive noise
+
+The data are rows that share a wavelet: one trace, or pieces of several, each of about unit power. Rows are laid end
+to end, so each must end in enough missing samples to keep the next out of reach. An event sits at a site, and site k
+starts its wavelet at sample k − (L − 1).
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jbg._backend.listing import Listing
+from jbg.estimation.bayesian import Priors
+
+
+class Kind(IntEnum):
+    """How far an event may depart from the wavelet. Each kind has the freedoms of those before it."""
+
+    NONE = 0
+    ON_GRID = 1
+    TIMED = 2  # between samples
+    STRETCHED = 3
+    LOOSE = 4  # and on from here, a kind for each of `LOOSENESS`
+
+
+# An echo is a sum of modes: the wavelet, its slopes in time and in stretch, and a cloud of shifted copies.
+WAVELET_MODE, DELAY_MODE, STRETCH_MODE, FIRST_CLOUD_MODE = range(4)
+MODES = 16
+# The cloud's expected share of an echo's energy, from what shows at 50 dB to another shape altogether.
+LOOSENESS = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+# The slopes' deviation, as a share of the echo. They let a fit follow small errors of time and stretch linearly.
+SLOPE_DEVIATION = 0.15
+# Where the cloud's copies lie, in spacings. One more is late than early, as codas are.
+CLOUD_PLACES = np.arange(MODES - FIRST_CLOUD_MODE) - 5.5
+CLOUD_WIDTH = 2.2  # of its bell, in spacings: the outer copies are 2.5 widths out
+KINDS = Kind.LOOSE + len(LOOSENESS)
+
+# Dirichlet counts for the kinds. They are small, so that a trace's own events soon outweigh them.
+KIND_COUNTS = np.array([0, 0.5, 0.25, 0.05, *[0.02] * len(LOOSENESS)])
+STRETCH_SCALE = 0.2  # of a Laplace prior on the logarithm of the stretch
+MOST_STRETCH = 1.0  # in that logarithm; wider echoes would not fit their span
+
+# An event's variance is `spike_var` times one of these sizes: a Gaussian core, and tails as heavy as Cauchy's.
+SIZES = 10.0 ** np.arange(6)
+SIZE_WEIGHTS = np.array([1, *0.02 * SIZES[:-1] ** -0.5])
+SIZE_WEIGHTS /= SIZE_WEIGHTS.sum()
+# The least ratio of a typical event's energy to the noise variance. A haze of fainter ones would be noise.
+LEAST_SNR = 10.0
+
+MOST_ORDER = 8  # of the autoregression
+ORDER_COST = 1.0  # what each order takes from the log prior
+LEAST_NOISE = 1e-8  # as a share of the largest squared sample: interpolation is no more exact than that
+
+# The variances that the baseline's step from knot to knot may have, and their prior. Most traces do not drift.
+DRIFT_VARS = np.array([0, *np.logspace(-7.5, 0, 7)])
+DRIFT_WEIGHTS = np.array([0.93, *[0.01] * 7])
+
+
+def _deviations() -> np.ndarray:
+    """For each kind, each mode's prior deviation in an event of unit variance; 0 where it has no such mode."""
+    bell = np.exp(-((CLOUD_PLACES / CLOUD_WIDTH) ** 2) / 2)
+    table = np.zeros((KINDS, MODES))
+    table[Kind.ON_GRID :, WAVELET_MODE] = 1
+    table[Kind.TIMED :, DELAY_MODE] = SLOPE_DEVIATION
+    table[Kind.STRETCHED :, STRETCH_MODE] = SLOPE_DEVIATION
+    table[Kind.LOOSE :, FIRST_CLOUD_MODE:] = np.sqrt(np.outer(LOOSENESS, bell / bell.sum()))
+    return table
+
+
+DEVIATIONS = _deviations()
+MODE_COUNTS = np.count_nonzero(DEVIATIONS, 1).astype(np.int32)
+
+
+class Rules(NamedTuple):
+    """What only the user knows about the events. It is static."""
+
+    positive: bool = False
+    min_distance: int = 1
+
+
+class Problem(NamedTuple):
+    """What a chain is given.
+
+    Attributes:
+        trace: The rows, with 0 where a sample is missing.
+        seen: 1 for each observed sample and 0 for the others, shaped like `trace`.
+        possible: For each site, whether its wavelet reaches an observed sample.
+        least_noise_var: Where the noise variance's prior is cut off.
+    """
+
+    trace: Array
+    seen: Array
+    possible: Array
+    priors: Priors
+    least_noise_var: Array
+
+
+class Event(NamedTuple):
+    """One event, or one for each site. Where the kind is NONE, the other fields mean nothing.
+
+    Attributes:
+        delay: Its time after its site, within half a sample. 0 on the grid.
+        stretch: The logarithm of its stretch about the wavelet's peak. 0 unless its kind is stretched.
+        size: An index into `SIZES`.
+        coefficients: One for each mode; 0 for those that its kind lacks.
+    """
+
+    kind: Any
+    delay: Any
+    stretch: Any
+    size: Any
+    coefficients: Any
+
+
+class Geometry(NamedTuple):
+    """The scales of the modes. They are read off a chain's first wavelet, and then held.
+
+    Attributes:
+        peak: The tap about which echoes stretch.
+        frequency: The norm of the wavelet's slope in time: its root-mean-square frequency, in radians a sample.
+        stretch_gain: The norm of its slope in stretch.
+        spacing: Samples between the cloud's copies.
+    """
+
+    peak: Array
+    frequency: Array
+    stretch_gain: Array
+    spacing: Array
+
+
+class Noise(NamedTuple):
+    """Autoregressive noise.
+
+    Attributes:
+        whitener: 1, −a₁, ..., −aₚ for noise[k] = Σ aᵢ noise[k − i] + innovation, padded with zeros.
+        variance: That of the innovations.
+        log_volume: The posterior volume of the coefficients, as in `Regression`.
+    """
+
+    whitener: Array
+    order: Array
+    variance: Array
+    log_volume: Array
+
+
+class Baseline(NamedTuple):
+    """A random walk on evenly spaced knots, joined by straight lines.
+
+    Attributes:
+        knots: A row of levels for each row of data.
+        drift: An index into `DRIFT_VARS`.
+        log_volume: The posterior volume of the knots, as in `Regression`.
+    """
+
+    knots: Array
+    drift: Array
+    log_volume: Array
+
+
+class Tuning(NamedTuple):
+    """What a chain sets from the data while it anneals, and holds while it samples.
+
+    Attributes:
+        weights: Each innovation's relative precision, with the rows end to end.
+        least_spike_var: Where the prior of `spike_var` is cut off.
+        hot_var: The moves see at least this much noise. It falls to 0 as the chain cools.
+        snr: The ratio of a typical event's energy to the noise that the moves see.
+        rate: Events a site, which sets the number of moves.
+        free_share: The share of events that are off the grid, which sets the number that reshape.
+    """
+
+    weights: Array
+    least_spike_var: Array
+    hot_var: Array
+    snr: Array
+    rate: Array
+    free_share: Array
+
+
+class State(NamedTuple):
+    """A chain's state. The rate and the kinds' shares are integrated out.
+
+    `listed`, `counts` and `echoes` follow from the rest: the events' sites, their number of each kind, and their sum
+    at each sample.
+    """
+
+    events: Event
+    spike_var: Array
+    wavelet: Array
+    geometry: Geometry
+    noise: Noise
+    baseline: Baseline
+    tuning: Tuning
+    listed: Listing
+    counts: Array
+    echoes: Array

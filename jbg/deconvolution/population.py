@@ -1,0 +1,110 @@
+"""The prior of the events: how many there are, of which kinds, and how large."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbg._backend import streams
+from jbg._numerics import arrays
+from jbg.deconvolution import echoes, model
+from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
+
+_CANDIDATES = 16  # values of `spike_var` that one draw chooses among
+
+
+def kind_shares(counts: Array) -> Array:
+    """The chance of each kind for one more event, given the counts of the others."""
+    weights = counts + jnp.asarray(model.KIND_COUNTS, counts.dtype)
+    return weights / jnp.sum(weights)
+
+
+def log_odds(rate_prior: tuple[Array, Array], count: Array, sites: Array) -> Array:
+    """The prior log odds of an event at one site, given `count` at the others."""
+    return jnp.log((count + rate_prior[0]) / (sites - count - 1 + rate_prior[1]))
+
+
+def mean_rate(problem: Problem, state: State) -> Array:
+    """The posterior mean of the rate, given the events."""
+    events, gaps = problem.priors.rate
+    return (jnp.sum(state.counts) + events) / (site_count(problem) + events + gaps)
+
+
+def site_count(problem: Problem) -> Array:
+    return jnp.sum(problem.possible, dtype=problem.trace.dtype)
+
+
+def log_stretch_prior(stretch: Array) -> Array:
+    mass = 2 * model.STRETCH_SCALE * float(-np.expm1(-model.MOST_STRETCH / model.STRETCH_SCALE))
+    density = -jnp.abs(stretch) / model.STRETCH_SCALE - float(np.log(mass))
+    return jnp.where(jnp.abs(stretch) <= model.MOST_STRETCH, density, -jnp.inf)
+
+
+def draw_stretch(uniform: Array) -> Array:
+    side = 2 * uniform - 1
+    mass = float(-np.expm1(-model.MOST_STRETCH / model.STRETCH_SCALE))
+    return -model.STRETCH_SCALE * jnp.sign(side) * jnp.log(1 - mass * jnp.abs(side))
+
+
+def deviations(event: Event, spike_var: Array) -> Array:
+    """The prior deviation of each of an event's coefficients."""
+    size = arrays.at(jnp.asarray(model.SIZES, spike_var.dtype), event.size)
+    return jnp.sqrt(spike_var * size) * arrays.at(jnp.asarray(model.DEVIATIONS, spike_var.dtype), event.kind)
+
+
+def log_positive_factor(standardised: Array) -> Array:
+    """The log of Rayleigh's density over the normal one.
+
+    Positive amplitudes have Rayleigh's prior. One that did not vanish at 0 would let faint events stand in for noise.
+    """
+    return jnp.log(float(np.sqrt(2 * np.pi)) * jnp.maximum(standardised, 0))
+
+
+def log_size_densities(rules: Rules, event: Event, spike_var: Array) -> Array:
+    """ln p(size, coefficients), less a constant, for each size on the first axis and each `spike_var` on the next."""
+    dtype = spike_var.dtype
+    unit = arrays.at(jnp.asarray(model.DEVIATIONS, dtype), event.kind)
+    energy = jnp.sum(arrays.divide(event.coefficients, unit) ** 2)
+    freedom = (echoes.mode_count(event.kind) + int(rules.positive)).astype(dtype)
+    sizes, weights = (jnp.asarray(values, dtype)[:, None] for values in (model.SIZES, model.SIZE_WEIGHTS))
+    return jnp.log(weights) - (freedom * (jnp.log(sizes) + jnp.log(spike_var)) + energy / sizes / spike_var) / 2
+
+
+def log_variance_prior(variance: Array, prior: tuple[Array, Array], least: Array) -> Array:
+    """The inverse-gamma density of a variance's logarithm, cut off at `least`, less a constant."""
+    shape, scale = prior
+    return jnp.where(variance >= least, -shape * jnp.log(variance) - scale / variance, -jnp.inf)
+
+
+def update(rules: Rules, problem: Problem, state: State, seed: Array, uniform: Array, greedy: Array) -> State:
+    """Draw `spike_var` with the sizes summed out, and then the sizes.
+
+    The draw is from a lattice that passes through the present value at a random place, which leaves the
+    posterior as it is.
+    """
+    dtype = state.spike_var.dtype
+    modes = jnp.sum(state.counts * jnp.asarray(model.MODE_COUNTS, dtype))
+    step = (0.5 + uniform[0]) * jnp.sqrt(2 / (modes + 2))  # about a posterior deviation
+    place = jnp.where(greedy, _CANDIDATES // 2, (uniform[1] * _CANDIDATES).astype(jnp.int32))
+    candidates = state.spike_var * jnp.exp(step * (jnp.arange(_CANDIDATES, dtype=jnp.int32) - place).astype(dtype))
+
+    def add_event(_: Array, event: Event, total: Array) -> Array:
+        logs = log_size_densities(rules, event, candidates)
+        top = jnp.max(logs, 0)
+        summed = top + jnp.log(jnp.sum(jnp.exp(logs - top), 0))
+        return total + (summed - summed[0])
+
+    prior = log_variance_prior(candidates, problem.priors.spike_var, state.tuning.least_spike_var)
+    chances = arrays.softmax(echoes.over_events(state, add_event, prior), greedy)
+    spike_var = arrays.at(candidates, arrays.choose(chances, uniform[2]))
+
+    def resize(site: Array, event: Event, sizes: Array) -> Array:
+        chances = arrays.softmax(log_size_densities(rules, event, spike_var)[:, 0], greedy)
+        return arrays.put(sizes, site, arrays.choose(chances, streams.uniform_at(seed, 1, site)))
+
+    sizes = echoes.over_events(state, resize, state.events.size)
+    return state._replace(spike_var=spike_var, events=state.events._replace(size=sizes))
+
+
+def amplitudes(state: State) -> Array:
+    """At each site, the coefficient of the wavelet itself."""
+    return jnp.where(state.events.kind != Kind.NONE, state.events.coefficients[:, model.WAVELET_MODE], 0)

@@ -1,0 +1,97 @@
+"""A stage of the chain: cool, settle, sample, climb. Schedules are tables of stages."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbg._backend import streams
+from jbg._numerics import arrays
+from jbg.deconvolution import chain
+from jbg.deconvolution.chain import Control, Phase, Wavelet
+from jbg.deconvolution.model import Problem, Rules, State
+
+_MOST_STEPS = 5000  # of cooling, should the noise never stop falling
+_STALL = 0.5  # Cooling has stalled when a step gains less than this power of the factor that it was allowed.
+
+Row = TypeVar("Row")
+Record = TypeVar("Record")
+
+
+class Stage(NamedTuple):
+    """A stage starts as if the noise were strong, so that only the plainest events enter.
+
+    Attributes:
+        events: Whether there are events at all. Without them this is the null model.
+        cooling: The factor by which the events' signal-to-noise ratio may grow in a step.
+        settling: Steps of annealing in which it has stopped growing.
+        white: How many of those keep the noise's colour as it was.
+        draws: Steps that then sample, and are recorded.
+        climbs: Steps that then climb to a local maximum.
+    """
+
+    events: Any = True
+    cooling: Any = 1.4
+    settling: Any = 10
+    white: Any = 5
+    draws: Any = 0
+    climbs: Any = 2
+
+
+NULL_MODEL = Stage(events=False, settling=4, white=0)
+
+
+def row_of(table: Sequence[Row], index: Array) -> Row:
+    """A table's row, at an index that is only known at run time."""
+    return jax.tree.map(lambda *column: jnp.array(column)[index], *table)
+
+
+def with_effort(stage: Stage, effort: Array) -> Stage:
+    """The stage, slower and longer in proportion."""
+    settling, white, draws = (jnp.ceil(steps * effort).astype(jnp.int32) for steps in (stage.settling, stage.white, stage.draws))
+    return stage._replace(cooling=stage.cooling ** (1 / effort), settling=settling, white=white, draws=draws)
+
+
+class _Run(NamedTuple):
+    state: State
+    record: Any
+    steps: Array
+    settled: Array  # the steps that did not cool
+
+
+def run(
+    rules: Rules,
+    mode: Wavelet,
+    problem: Problem,
+    seed: Array,
+    state: State,
+    stage: Stage,
+    keep: Callable[[Record, Array, State], Record] | None = None,
+    record: Record | None = None,
+) -> tuple[State, Any]:
+    """The state after a stage, and `record` after keep(record, number of the draw, state) at each draw."""
+    cooling = jnp.asarray(stage.cooling, state.wavelet.dtype)
+    sampled = stage.settling + stage.draws
+
+    def advance(run: _Run) -> _Run:
+        annealing, sampling = run.settled < stage.settling, (run.settled >= stage.settling) & (run.settled < sampled)
+        control = Control(
+            phase=jnp.select([annealing, sampling], [Phase.ANNEAL, Phase.SAMPLE], Phase.CLIMB).astype(jnp.int32),
+            # Whatever heat is left when the annealing ends goes at once.
+            cooling=jnp.where(run.settled < stage.settling - 1, cooling, jnp.inf),
+            events=jnp.asarray(stage.events),
+            coloured=run.settled >= stage.white,
+        )
+        state = chain.step(rules, mode, problem, streams.fold_in(seed, run.steps), run.state, control)
+        record = run.record
+        if keep is not None:
+            record = arrays.when(sampling, lambda record: keep(record, run.settled - stage.settling, state), record)
+        cooled = (state.tuning.snr > run.state.tuning.snr * cooling**_STALL) & (run.steps < _MOST_STEPS)
+        cooled &= run.settled < stage.settling - 1
+        return _Run(state, record, run.steps + 1, run.settled + (~cooled).astype(jnp.int32))
+
+    start = _Run(state, record, steps=jnp.int32(0), settled=jnp.int32(0))
+    end = lax.while_loop(lambda run: run.settled < sampled + stage.climbs, advance, start)
+    return end.state, end.record

@@ -1,0 +1,130 @@
+"""A window of sites: the events lifted out of it, and the regression of its samples on their modes.
+
+Here the samples are whitened and scaled to unit noise.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbg._numerics import arrays, regression
+from jbg._numerics.regression import Regression
+from jbg.deconvolution import echoes, model, noise, population
+from jbg.deconvolution.echoes import Shapes
+from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind
+
+# A move lifts events into slots. It may move, make or remove the one in the first, and reshape the one in the
+# second. The rest are neighbours, whose coefficients are drawn with theirs.
+PLACED, RESHAPED, FIRST_NEIGHBOUR = range(3)
+SLOTS = 8
+COLUMNS = 3 * MODES  # The neighbours share as many as one loose event has.
+
+
+class Medium(NamedTuple):
+    """What turns an event into columns of the regression.
+
+    Attributes:
+        seen: 1 for each observed sample. Site k's span starts at entry k.
+        roots: The root of each innovation's precision, laid out in the same way.
+    """
+
+    shapes: Shapes
+    whitener: Array
+    spike_var: Array
+    seen: Array
+    roots: Array
+
+
+class Placed(NamedTuple):
+    """An event and its site; or one of each for every slot."""
+
+    site: Array
+    event: Event
+
+
+def slot_of(slots: Placed, index: Array | int) -> Placed:
+    return jax.tree.map(lambda field: arrays.at(field, index), slots)
+
+
+def with_slot(slots: Placed, index: Array | int, placed: Placed) -> Placed:
+    return jax.tree.map(lambda field, entry: arrays.put(field, index, entry), slots, placed)
+
+
+def whitened(medium: Medium, site: Array, shape: Array) -> Array:
+    """What a shape over a site's span adds to the scaled innovations, from the start of that span."""
+    seen = shape * arrays.cut(medium.seen, site, len(shape))
+    filtered = noise.whiten(arrays.pad(seen, 0, MOST_ORDER), medium.whitener)
+    return filtered * arrays.cut(medium.roots, site, len(filtered))
+
+
+def add_event(medium: Medium, fit: Regression, placed: Placed) -> Regression:
+    """The regression with a column for each of an event's modes."""
+    deviations = population.deviations(placed.event, medium.spike_var)
+    blank = jnp.zeros_like(medium.roots)
+
+    def add_mode(index: Array, fit: Regression) -> Regression:
+        shape = arrays.at(deviations, index) * echoes.mode(medium.shapes, placed.event, index)
+        return regression.add(fit, arrays.paste(blank, placed.site, whitened(medium, placed.site, shape)))
+
+    return lax.fori_loop(jnp.int32(0), echoes.mode_count(placed.event.kind), add_mode, fit)
+
+
+def pick(kinds: Array, uniform: Array, places: Array, reshapes: Array) -> tuple[Array, Array]:
+    """The site of each slot's event, and whether it has one.
+
+    The placed event is any of the window's, or a new one, with equal chances. The reshaped one is any of the rest.
+    The neighbours are a run of those left, so their choice does not depend on anything that the move changes.
+    """
+    ranks = arrays.running_sum((kinds != Kind.NONE).astype(jnp.float32))
+    count = ranks[-1].astype(jnp.int32)
+
+    def index_below(limit: Array, uniform: Array) -> Array:
+        return (uniform * limit.astype(uniform.dtype)).astype(jnp.int32)
+
+    placed = jnp.where(places, index_below(count + 1, uniform[0]), count)
+    rest = count - (placed < count).astype(jnp.int32)
+    reshaped = jnp.where(reshapes, index_below(rest, uniform[1]), rest)
+    left = rest - (reshaped < rest).astype(jnp.int32)
+
+    slots = jnp.arange(SLOTS, dtype=jnp.int32)
+    index = index_below(left, uniform[2]) + slots - FIRST_NEIGHBOUR
+    index = jnp.where(index >= left, index - left, index)
+    index = jnp.where(slots == RESHAPED, reshaped, index + (index >= reshaped).astype(jnp.int32))
+    index = jnp.where(slots == PLACED, placed, index + (index >= placed).astype(jnp.int32))
+    filled = (index < count) & (slots - FIRST_NEIGHBOUR < left)
+    sites = jnp.where(filled, jnp.sum(ranks <= index[:, None].astype(jnp.float32), 1, dtype=jnp.int32), 0)
+
+    columns = jnp.where(filled & (slots >= FIRST_NEIGHBOUR), echoes.mode_count(arrays.take(kinds, sites)), 0)
+    return sites, filled & (arrays.running_sum(columns.astype(jnp.float32)) <= MODES)
+
+
+def slots_in_use(slots: Placed) -> Array:
+    return FIRST_NEIGHBOUR + jnp.sum(slots.event.kind[FIRST_NEIGHBOUR:] != Kind.NONE, dtype=jnp.int32)
+
+
+def lift(medium: Medium, slots: Placed, residual: Array) -> Array:
+    """The residual with the slots' echoes put back into it."""
+
+    def restore(index: Array, residual: Array) -> Array:
+        site, event = slot_of(slots, index)
+
+        def add_echo(residual: Array) -> Array:
+            return arrays.add_at(residual, site, whitened(medium, site, echoes.echo(medium.shapes, event)))
+
+        return arrays.when(event.kind != Kind.NONE, add_echo, residual)
+
+    return lax.fori_loop(jnp.int32(0), slots_in_use(slots), restore, residual)
+
+
+def first_columns(slots: Placed) -> Array:
+    """Where each slot's columns start: the neighbours come first, then the reshaped event, then the placed one."""
+    counts = jnp.roll(echoes.mode_count(slots.event.kind), -FIRST_NEIGHBOUR)
+    order = jnp.asarray([*range(SLOTS - FIRST_NEIGHBOUR), SLOTS - 1, SLOTS - 2], jnp.int32)
+    before = order[None, :] < order[:, None]
+    return jnp.roll(jnp.sum(before * counts, 1, dtype=jnp.int32), FIRST_NEIGHBOUR)
+
+
+def amplitude_deviations(slots: Placed, spike_var: Array) -> Array:
+    return jnp.sqrt(spike_var * arrays.take(jnp.asarray(model.SIZES, spike_var.dtype), slots.event.size))
