@@ -17,12 +17,12 @@ from jbg.deconvolution.model import Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
 from jbg.deconvolution.tally import Tally, tally
 from jbg.status import Status
-
+from jbg.deconvolution.sweep import E
 # Each starts afresh. The null model's draws are the answer if the events have no evidence.
 STAGES = (
     schedule.NULL_MODEL._replace(draws=8),
-    Stage(cooling=1.15, settling=20, white=7, draws=120),
-    Stage(cooling=1.15, settling=20, white=0, draws=120),
+    Stage(cooling=E("CO",1.15), settling=int(E("SET",30)), white=7, draws=120),
+    Stage(cooling=E("CO",1.15), settling=int(E("SET",30)), white=0, draws=120),
 )
 EVIDENCE = 5.0  # how far the events must raise the log evidence
 _DISAGREEMENT = 0.1  # the share of the signal's energy by which the chains' means may differ

@@ -47,6 +47,7 @@ class Control(NamedTuple):
     cooling: Any = 1.0
     events: Any = True
     coloured: Any = True
+    reluctance: Any = 0.0
 
 
 def problem_of(observed: Observed, taps: int, priors: Priors) -> Problem:
@@ -67,7 +68,7 @@ def init(problem: Problem, taps: Array) -> State:
         events=Event(indices, at_sites, at_sites, indices, jnp.zeros((sites, model.MODES), dtype)),
         spike_var=model.LEAST_SNR * power,
         wavelet=taps,
-        geometry=echoes.geometry_of(taps),
+        shapes=echoes.shapes_of(taps, echoes.geometry_of(taps)),
         noise=Noise(jnp.eye(MOST_ORDER + 1, dtype=dtype)[0], order=jnp.int32(0), variance=power, log_volume=zero),
         baseline=Baseline(jnp.zeros((rows, baseline.knot_count(length, len(taps))), dtype), jnp.int32(0), zero),
         tuning=Tuning(
@@ -79,13 +80,17 @@ def init(problem: Problem, taps: Array) -> State:
             free_share=zero,
         ),
         listed=Listing(indices, jnp.int32(0)),
-        counts=jnp.zeros(model.KINDS, dtype),
+        counts=jnp.zeros(len(Kind), dtype),
         echoes=jnp.zeros(rows * length, dtype),
     )
 
 
 def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: State, control: Control) -> State:
     """Update each part of the state in turn: the baseline, the noise, the events, their sizes and the wavelet."""
+    return single_kernel(partial(_step, rules, mode))(problem, seed, state, jax.tree.map(jnp.asarray, control))
+
+
+def _step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: State, control: Control) -> State:
     uniform, normal = streams.draws(seed, 0, (_SCALAR_DRAWS + state.baseline.knots.size,), state.wavelet.dtype)
     state, errors = single_kernel(_update_noise)(problem, state, control, uniform[:3], normal)
 
@@ -141,7 +146,7 @@ def _update_events(
     rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, control: Control, uniform: Array
 ) -> State:
     climbs, greedy = control.phase != Phase.SAMPLE, control.phase == Phase.CLIMB
-    events, counts = sweep.sweep(rules, problem, state, errors, seed, uniform[:3], climbs, greedy)
+    events, counts = sweep.sweep(rules, problem, state, errors, seed, uniform[:3], climbs, greedy, control.reluctance)
     state = state._replace(events=events, counts=counts, listed=listing(events.kind != Kind.NONE))
-    state = population.update(rules, problem, state, seed, uniform[3:], greedy)
-    return state._replace(echoes=echoes.synthesise(state, state.wavelet))
+    state = population.update(rules, problem, state, seed, uniform[3:], climbs, greedy)
+    return state._replace(echoes=echoes.synthesise(state, state.shapes))

@@ -47,8 +47,8 @@ def log_evidence(rules: Rules, problem: Problem, state: State) -> Array:
     empty = regression.start(workspace, jnp.zeros(samples, workspace.dtype))
     # The slopes carry the uncertainty of the time and the stretch, so these can vary as far as the slopes reach.
     reach = math.sqrt(math.tau) * model.SLOPE_DEVIATION
-    log_delay_width = jnp.log(jnp.minimum(reach / state.geometry.frequency, 1))
-    log_stretch_width = jnp.log(reach / state.geometry.stretch_gain)
+    log_delay_width = jnp.log(jnp.minimum(reach / state.shapes.geometry.frequency, 1))
+    log_stretch_width = jnp.log(reach / state.shapes.geometry.stretch_gain)
 
     def add_volume(site: Array, event: Event, total: Array) -> Array:
         near = medium._replace(seen=arrays.cut(medium.seen, site, samples), roots=arrays.cut(medium.roots, site, samples))
@@ -81,6 +81,7 @@ def _log_event_prior(rules: Rules, state: State, event: Event) -> Array:
     standardised = arrays.divide(event.coefficients, population.deviations(event, state.spike_var))
     total = jnp.log(arrays.at(jnp.asarray(model.SIZE_WEIGHTS, standardised.dtype), event.size))
     total += jnp.where(event.kind >= Kind.STRETCHED, population.log_stretch_prior(event.stretch), 0)
+    total -= (event.kind >= Kind.LOOSE) * math.log(len(model.LOOSENESS))
     if rules.positive:
         total += population.log_positive_factor(standardised[model.WAVELET_MODE])
     return total - jnp.sum(standardised**2) / 2

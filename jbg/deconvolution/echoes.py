@@ -11,7 +11,7 @@ from jax import Array, lax
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
 from jbg.deconvolution import model
-from jbg.deconvolution.model import Event, Geometry, State
+from jbg.deconvolution.model import Event, Geometry, Shapes, State
 
 # The wavelet is tabulated this finely by a Kaiser-windowed sinc, and read off linearly. Up to a quarter of a cycle a
 # sample, both steps err by about 1e-4.
@@ -24,15 +24,8 @@ _MOST_CLOUD_TURN = 1.5  # radians between its copies: any more, and they would m
 Carry = TypeVar("Carry")
 
 
-class Shapes(NamedTuple):
-    """What it takes to draw any echo of one wavelet."""
-
-    table: Array
-    geometry: Geometry
-
-    @property
-    def taps(self) -> int:
-        return len(self.table) // _PHASES - 2 * _SINC_REACH - 1
+def taps_of(shapes: Shapes) -> int:
+    return shapes.tables.shape[1] // _PHASES - 2 * _SINC_REACH - 1
 
 
 def margin(taps: int) -> int:
@@ -70,17 +63,20 @@ def mode(shapes: Shapes, event: Event, index: Array | int) -> Array:
     geometry = shapes.geometry
     in_cloud = index >= model.FIRST_CLOUD_MODE
     place = index - model.FIRST_CLOUD_MODE + float(model.CLOUD_PLACES[0])
-    samples = jnp.arange(span(shapes.taps), dtype=shapes.table.dtype) - margin(shapes.taps)
+    samples = jnp.arange(span(taps_of(shapes)), dtype=shapes.tables.dtype) - margin(taps_of(shapes))
     age = (samples - geometry.peak - event.delay) * jnp.exp(-event.stretch)
     age -= jnp.where(in_cloud, place * geometry.spacing, 0)
 
-    position = jnp.clip((age + geometry.peak + _SINC_REACH) * _PHASES, 0, len(shapes.table) - 2)
+    length = shapes.tables.shape[1]
+    position = jnp.clip((age + geometry.peak + _SINC_REACH) * _PHASES, 0, length - 2)
     entry = position.astype(jnp.int32)
-    before = arrays.take(shapes.table, entry)
-    rise = arrays.take(shapes.table, entry + 1) - before
+    turned = (index == model.PHASE_MODE) | (index == model.ATTENUATION_MODE)
+    flat_entry = entry + jnp.where(turned, length, 0).astype(jnp.int32)
+    before = arrays.take(shapes.tables.ravel(), flat_entry)
+    rise = arrays.take(shapes.tables.ravel(), flat_entry + 1) - before
     value = before + (position - entry.astype(position.dtype)) * rise
-    slope = -_PHASES * rise * jnp.where(index == model.DELAY_MODE, 1 / geometry.frequency, age / geometry.stretch_gain)
-    return jnp.where(in_cloud | (index == model.WAVELET_MODE), value, slope)
+    slope = -_PHASES * rise * jnp.where(index == model.STRETCH_MODE, age / geometry.stretch_gain, 1 / geometry.frequency)
+    return jnp.where(in_cloud | (index == model.WAVELET_MODE) | (index == model.PHASE_MODE), value, slope)
 
 
 def mode_count(kind: Array) -> Array:
@@ -93,7 +89,7 @@ def echo(shapes: Shapes, event: Event) -> Array:
     def add_mode(index: Array, total: Array) -> Array:
         return total + arrays.at(event.coefficients, index) * mode(shapes, event, index)
 
-    return lax.fori_loop(jnp.int32(0), mode_count(event.kind), add_mode, jnp.zeros(span(shapes.taps), shapes.table.dtype))
+    return lax.fori_loop(jnp.int32(0), mode_count(event.kind), add_mode, jnp.zeros(span(taps_of(shapes)), shapes.tables.dtype))
 
 
 def event_at(events: Event, index: Array) -> Event:
@@ -116,22 +112,26 @@ def by_span(samples: Array, taps: int, extra: int = 0) -> Array:
     return arrays.pad(samples, reach, reach + extra)
 
 
-def synthesise(state: State, wavelet: Array) -> Array:
-    """The sum of the state's echoes at each sample, had they this wavelet. It is linear in the wavelet."""
-    shapes = shapes_of(wavelet, state.geometry)
+def synthesise(state: State, shapes: Shapes) -> Array:
+    """The sum of the state's echoes at each sample, had they these shapes. It is linear in the wavelet."""
 
     def add_echo(site: Array, event: Event, total: Array) -> Array:
         return arrays.add_at(total, site, echo(shapes, event))
 
-    total = over_events(state, add_echo, by_span(jnp.zeros_like(state.echoes), len(wavelet)))
+    total = over_events(state, add_echo, by_span(jnp.zeros_like(state.echoes), len(state.wavelet)))
     reach = (len(total) - len(state.echoes)) // 2
     return total[reach:-reach]
 
 
 def _tabulate(wavelet: Array) -> Array:
-    """The wavelet from `_SINC_REACH` samples before its first tap, with zeros at both ends."""
-    lags = np.arange(1 - _SINC_REACH, _SINC_REACH + 1)[:, None] - np.arange(_PHASES) / _PHASES
-    kernels = np.sinc(lags) * np.i0(_KAISER_BETA * np.sqrt(1 - (lags / _SINC_REACH) ** 2))
+    """The wavelet and its Hilbert transform, from `_SINC_REACH` samples before the first tap. Both end in zeros."""
+    taps = len(wavelet)
+    lags = np.arange(taps - 1, -taps, -1)
+    hilbert = np.where(lags % 2, 2 / np.pi / np.where(lags, lags, 1), 0)
+    rows = jnp.stack([wavelet, arrays.correlate(jnp.asarray(hilbert, wavelet.dtype), wavelet)[::-1]])
+
+    distances = np.arange(1 - _SINC_REACH, _SINC_REACH + 1)[:, None] - np.arange(_PHASES) / _PHASES
+    kernels = np.sinc(distances) * np.i0(_KAISER_BETA * np.sqrt(1 - (distances / _SINC_REACH) ** 2))
     kernels = np.round(kernels / kernels.sum(0), 12)
-    padded = arrays.pad(wavelet, 2 * _SINC_REACH - 1, 2 * _SINC_REACH + 1)
-    return arrays.correlate(padded[:, None], jnp.asarray(kernels, wavelet.dtype)).ravel()
+    padded = arrays.pad(rows, 2 * _SINC_REACH - 1, 2 * _SINC_REACH + 1, axis=1)
+    return arrays.correlate(padded[..., None], jnp.asarray(kernels[None], wavelet.dtype), axis=1).reshape(2, -1)

@@ -27,20 +27,21 @@ class Kind(IntEnum):
     LOOSE = 4  # and on from here, a kind for each of `LOOSENESS`
 
 
-# An echo is a sum of modes: the wavelet, its slopes in time and in stretch, and a cloud of shifted copies.
-WAVELET_MODE, DELAY_MODE, STRETCH_MODE, FIRST_CLOUD_MODE = range(4)
+# An echo is a sum of modes: the wavelet; its slopes in time, stretch, phase and attenuation; and a cloud of copies.
+WAVELET_MODE, DELAY_MODE, STRETCH_MODE, PHASE_MODE, ATTENUATION_MODE, FIRST_CLOUD_MODE = range(6)
 MODES = 16
-# The cloud's expected share of an echo's energy, from what shows at 50 dB to another shape altogether.
-LOOSENESS = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
-# The slopes' deviation, as a share of the echo. They let a fit follow small errors of time and stretch linearly.
+# The slopes' deviation, as a share of the echo. They also let a fit follow small errors of time and stretch linearly.
 SLOPE_DEVIATION = 0.15
+# The cloud's expected share of an echo's energy: none, then from what shows at 50 dB to another shape altogether.
+LOOSENESS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 # Where the cloud's copies lie, in spacings. One more is late than early, as codas are.
-CLOUD_PLACES = np.arange(MODES - FIRST_CLOUD_MODE) - 5.5
-CLOUD_WIDTH = 2.2  # of its bell, in spacings: the outer copies are 2.5 widths out
+CLOUD_PLACES = np.arange(MODES - FIRST_CLOUD_MODE) - 4.5
+CLOUD_WIDTH = 2.0  # of its bell, in spacings
 KINDS = Kind.LOOSE + len(LOOSENESS)
 
-# Dirichlet counts for the kinds. They are small, so that a trace's own events soon outweigh them.
-KIND_COUNTS = np.array([0, 0.5, 0.25, 0.05, *[0.02] * len(LOOSENESS)])
+# Dirichlet counts for the shares of each `Kind`, small enough that a trace's own events soon outweigh them. A loose
+# event is as likely to have one looseness as another.
+KIND_COUNTS = np.array([0, 0.5, 0.3, 0.1, 0.1])
 STRETCH_SCALE = 0.2  # of a Laplace prior on the logarithm of the stretch
 MOST_STRETCH = 1.0  # in that logarithm; wider echoes would not fit their span
 
@@ -67,6 +68,7 @@ def _deviations() -> np.ndarray:
     table[Kind.ON_GRID :, WAVELET_MODE] = 1
     table[Kind.TIMED :, DELAY_MODE] = SLOPE_DEVIATION
     table[Kind.STRETCHED :, STRETCH_MODE] = SLOPE_DEVIATION
+    table[Kind.LOOSE :, [PHASE_MODE, ATTENUATION_MODE]] = SLOPE_DEVIATION
     table[Kind.LOOSE :, FIRST_CLOUD_MODE:] = np.sqrt(np.outer(LOOSENESS, bell / bell.sum()))
     return table
 
@@ -132,6 +134,13 @@ class Geometry(NamedTuple):
     spacing: Array
 
 
+class Shapes(NamedTuple):
+    """What it takes to draw any echo of one wavelet: fine tables of it and of its Hilbert transform, a row each."""
+
+    tables: Array
+    geometry: Geometry
+
+
 class Noise(NamedTuple):
     """Autoregressive noise.
 
@@ -184,14 +193,14 @@ class Tuning(NamedTuple):
 class State(NamedTuple):
     """A chain's state. The rate and the kinds' shares are integrated out.
 
-    `listed`, `counts` and `echoes` follow from the rest: the events' sites, their number of each kind, and their sum
+    The tables of `shapes` follow from the wavelet. `listed`, `counts` and `echoes` follow from the events: their sites, their number of each `Kind`, and their sum
     at each sample.
     """
 
     events: Event
     spike_var: Array
     wavelet: Array
-    geometry: Geometry
+    shapes: Shapes
     noise: Noise
     baseline: Baseline
     tuning: Tuning

@@ -17,14 +17,16 @@ from jbg.deconvolution.model import Kind, Rules
 from jbg.deconvolution.proposals import CELLS, NOWHERE, Scanner
 from jbg.deconvolution.window import FIRST_NEIGHBOUR, PLACED, RESHAPED, Medium, Placed
 
+_AIMED_SHARE = 0.7  # of the reshapings while annealing
+
 
 class Setting(NamedTuple):
     """What a move is given, besides the events that it lifts. Sites count from the window's first.
 
     Attributes:
-        free: For each site, whether the events that stay where they are allow another there.
         counts: The whole trace's number of each kind, without the placed and the reshaped event.
-        log_odds: The prior of the placed event being in a given cell, over its not being there.
+        log_odds: For each site, the prior of the placed event being in that cell over its not being there at all;
+            −∞ where the events that stay allow no other.
         places, reshapes: What the move is to try.
         climbs: The chain is annealing, so the move need not be reversible.
         greedy: Take only what gains, and mean coefficients.
@@ -32,7 +34,6 @@ class Setting(NamedTuple):
 
     medium: Medium
     scanner: Scanner
-    free: Array
     counts: Array
     log_odds: Array
     places: Array
@@ -69,11 +70,15 @@ def move(
     medium, stride = setting.medium, setting.scanner.stride
     old_placed, old_reshaped = window.slot_of(slots, PLACED), window.slot_of(slots, RESHAPED)
     exists = old_placed.event.kind != Kind.NONE
-    event = arrays.select(exists, old_placed.event, proposals.new_event(setting.counts, uniform[0:4]))
-    within_cell = jnp.where(exists, lax.rem(old_placed.site, stride), (uniform[4] * stride).astype(jnp.int32))
-    cell_sites = jnp.arange(CELLS, dtype=jnp.int32) * stride + within_cell
+    aims = setting.climbs & setting.reshapes & (uniform[12] < _AIMED_SHARE)
+    splits = aims & setting.places & ~exists
+    born = proposals.new_event(setting.counts, uniform[:5])
+    born = arrays.select(splits, born._replace(kind=jnp.int32(Kind.TIMED), delay=0 * born.delay, stretch=0 * born.delay), born)
+    event = arrays.select(exists, old_placed.event, born)
+    within_cell = jnp.where(exists, lax.rem(old_placed.site, stride), (uniform[5] * stride).astype(jnp.int32))
+    cell_sites = jnp.minimum(jnp.arange(CELLS + 1, dtype=jnp.int32), CELLS - 1) * stride + within_cell
     variance = population.deviations(event, medium.spike_var)[model.WAVELET_MODE] ** 2
-    new_reshaped, log_shape_ratio = _reshaped(setting, old_reshaped, uniform[5:10], normal[-3:])
+    new_reshaped, log_shape_ratio = _reshaped(setting, old_reshaped, old_placed, aims, splits, uniform[6:9], normal[-4:])
 
     def add_neighbour(index: Array, fit: Regression) -> Regression:
         return window.add_event(medium, fit, window.slot_of(slots, index))
@@ -99,10 +104,11 @@ def move(
             return side._replace(fit=fit, before_placed=fit._replace(basis=None), chances=chances)
 
         side = arrays.when((proposed == 0) | setting.reshapes, prepare, side)
-        cell = jnp.where(proposed == 1, arrays.choose(side.chances, uniform[10]), side.cell)
+        cell = jnp.where(aims & exists, NOWHERE, arrays.choose(side.chances, uniform[10]))
+        cell = jnp.where(proposed == 1, cell, side.cell)
         fit = window.add_event(medium, regression.rewind(side.fit, side.before_placed), placed_in(cell))
-        log_proposal = jnp.where(setting.greedy, 0, jnp.log(arrays.at(side.chances, cell)))
-        log_weight = regression.log_evidence(fit) + arrays.at(jnp.append(log_odds, 0), cell) - log_proposal
+        log_proposal = jnp.where(setting.greedy | aims, 0, jnp.log(arrays.at(side.chances, cell)))
+        log_weight = regression.log_evidence(fit) + arrays.at(log_odds, cell) - log_proposal
         return side._replace(fit=fit, cell=cell, log_weight=log_weight, log_ratio=log_weight - side.log_weight)
 
     zero = jnp.zeros((), residual.dtype)
@@ -125,14 +131,15 @@ def move(
     return Outcome(accepted, moved, coefficients, residual, side.fit.basis)
 
 
-def _reshaped(setting: Setting, old: Placed, uniform: Array, normal: Array) -> tuple[Placed, Array]:
+def _reshaped(setting: Setting, old: Placed, placed: Placed, aims: Array, splits: Array, uniform: Array, normal: Array) -> tuple[Placed, Array]:
     """The reshaped event's proposal and its log ratio, which refuses a site that is not free."""
 
     def propose(_: tuple[Placed, Array]) -> tuple[Placed, Array]:
         geometry = setting.medium.shapes.geometry
-        new, log_ratio = proposals.reshape(geometry, setting.counts, old, uniform, normal, setting.climbs)
+        aim = proposals.aim_of(geometry, old, placed, aims, splits)
+        new, log_ratio = proposals.reshape(geometry, setting.counts, old, uniform, normal, aim)
         site = jnp.clip(new.site, 0, CELLS * setting.scanner.stride - 1)
-        allowed = (site == new.site) & arrays.at(setting.free, site)
+        allowed = (site == new.site) & (arrays.at(setting.log_odds, site) > -jnp.inf)
         return Placed(site, new.event), jnp.where(allowed, log_ratio, -jnp.inf)
 
     return arrays.when(setting.reshapes, propose, (old, jnp.zeros((), uniform.dtype)))
@@ -142,9 +149,10 @@ def _log_cell_odds(rules: Rules, setting: Setting, sites: Array, reshaped: Place
     """The prior of the placed event in each cell, beside the reshaped one."""
     beside = setting.reshapes & (jnp.abs(sites - reshaped.site) < rules.min_distance)
     # Its kind is proposed as if the reshaped event were not there.
-    with_reshaped = setting.counts + jax.nn.one_hot(reshaped.event.kind, model.KINDS, dtype=setting.counts.dtype) * setting.reshapes
-    shares = population.kind_shares(with_reshaped) / population.kind_shares(setting.counts)
-    return jnp.where(arrays.take(setting.free, sites) & ~beside, setting.log_odds + jnp.log(arrays.at(shares, kind)), -jnp.inf)
+    both = setting.counts + population.counted(reshaped.event.kind, setting.counts.dtype)
+    log_share = population.log_kind_prior(both, kind) - population.log_kind_prior(setting.counts, kind)
+    log_odds = jnp.where(beside, -jnp.inf, arrays.take(setting.log_odds, sites) + log_share)
+    return jnp.where(jnp.arange(CELLS + 1) == NOWHERE, 0, log_odds)
 
 
 def _log_positive_ratio(setting: Setting, old: Placed, new: Placed, coefficients: Array) -> Array:

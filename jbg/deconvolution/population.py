@@ -13,9 +13,20 @@ _CANDIDATES = 16  # values of `spike_var` that one draw chooses among
 
 
 def kind_shares(counts: Array) -> Array:
-    """The chance of each kind for one more event, given the counts of the others."""
+    """The chance of each `Kind` for one more event, given the counts of the others."""
     weights = counts + jnp.asarray(model.KIND_COUNTS, counts.dtype)
     return weights / jnp.sum(weights)
+
+
+def log_kind_prior(counts: Array, kind: Array) -> Array:
+    """The log of that chance for one kind, its looseness included."""
+    share = arrays.at(kind_shares(counts), jnp.minimum(kind, Kind.LOOSE))
+    return jnp.log(jnp.where(kind >= Kind.LOOSE, share / len(model.LOOSENESS), share))
+
+
+def counted(kind: Array, dtype: jnp.dtype) -> Array:
+    """What an event adds to the counts."""
+    return ((jnp.arange(len(Kind), dtype=jnp.int32) == jnp.minimum(kind, Kind.LOOSE)) & (kind != Kind.NONE)).astype(dtype)
 
 
 def log_odds(rate_prior: tuple[Array, Array], count: Array, sites: Array) -> Array:
@@ -75,20 +86,23 @@ def log_variance_prior(variance: Array, prior: tuple[Array, Array], least: Array
     return jnp.where(variance >= least, -shape * jnp.log(variance) - scale / variance, -jnp.inf)
 
 
-def update(rules: Rules, problem: Problem, state: State, seed: Array, uniform: Array, greedy: Array) -> State:
+def update(rules: Rules, problem: Problem, state: State, seed: Array, uniform: Array, climbs: Array, greedy: Array) -> State:
     """Draw `spike_var` with the sizes summed out, and then the sizes.
 
     The draw is from a lattice that passes through the present value at a random place, which leaves the
     posterior as it is.
     """
     dtype = state.spike_var.dtype
-    modes = jnp.sum(state.counts * jnp.asarray(model.MODE_COUNTS, dtype))
+    modes = jnp.sum(state.counts * jnp.where(climbs, 1, jnp.asarray(model.MODE_COUNTS[: len(Kind)], dtype)))
     step = (0.5 + uniform[0]) * jnp.sqrt(2 / (modes + 2))  # about a posterior deviation
     place = jnp.where(greedy, _CANDIDATES // 2, (uniform[1] * _CANDIDATES).astype(jnp.int32))
     candidates = state.spike_var * jnp.exp(step * (jnp.arange(_CANDIDATES, dtype=jnp.int32) - place).astype(dtype))
 
+    def heard(event: Event) -> Event:
+        return event._replace(kind=jnp.where(climbs, Kind.ON_GRID, event.kind))
+
     def add_event(_: Array, event: Event, total: Array) -> Array:
-        logs = log_size_densities(rules, event, candidates)
+        logs = log_size_densities(rules, heard(event), candidates)
         top = jnp.max(logs, 0)
         summed = top + jnp.log(jnp.sum(jnp.exp(logs - top), 0))
         return total + (summed - summed[0])
@@ -98,7 +112,7 @@ def update(rules: Rules, problem: Problem, state: State, seed: Array, uniform: A
     spike_var = arrays.at(candidates, arrays.choose(chances, uniform[2]))
 
     def resize(site: Array, event: Event, sizes: Array) -> Array:
-        chances = arrays.softmax(log_size_densities(rules, event, spike_var)[:, 0], greedy)
+        chances = arrays.softmax(log_size_densities(rules, heard(event), spike_var)[:, 0], greedy)
         return arrays.put(sizes, site, arrays.choose(chances, streams.uniform_at(seed, 1, site)))
 
     sizes = echoes.over_events(state, resize, state.events.size)

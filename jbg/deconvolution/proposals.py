@@ -14,30 +14,51 @@ from jbg.deconvolution import model, population
 from jbg.deconvolution.model import Event, Geometry, Kind, Rules
 from jbg.deconvolution.window import Medium, Placed
 
-CELLS = 32  # places that a scan compares. XLA is slow to reduce more entries, and wider windows mix no better.
+# A scan compares this many cells and nowhere. XLA is slow to reduce more entries, and wider windows mix no better.
+CELLS = 31
 NOWHERE = CELLS
 # The scan takes every event for a rigid one. This share of its proposals ignore it, so that none is out of reach.
 _BLIND_SHARE = 0.02
-# A reshaping keeps its kind half the time. Otherwise it follows the trace's shares, or these, with equal chances.
-_KIND_TRIES = np.array([0, 0.2, 0.3, 0.15, *[0.35 / len(model.LOOSENESS)] * len(model.LOOSENESS)])
-# Its steps in time and stretch change the echo by between these shares, evenly in the logarithm.
-_LEAST_STEP, _MOST_STEP = 0.03, 2.0
-_FIRST_STRETCH = 0.05  # the deviation of the stretch that a rigid event starts from when it is freed
+# The chance that a reshaping tries each `Kind`, a row for each that it starts from. Near kinds are likelier to do.
+_KIND_STEPS = np.array(
+    [
+        [0, 0.25, 0.25, 0.25, 0.25],
+        [0, 0.10, 0.70, 0.10, 0.10],
+        [0, 0.25, 0.20, 0.30, 0.25],
+        [0, 0.05, 0.20, 0.35, 0.40],
+        [0, 0.05, 0.15, 0.15, 0.65],
+    ]
+)
+_SAME_LOOSENESS = 0.4  # the chance that an event which stays loose keeps its looseness
+# A step in time and stretch changes the echo by a share between these, evenly in the logarithm. With a new kind
+# most steps must be small.
+_LEAST_STEP, _LEAST_STEP_WITH_KIND, _MOST_STEP = 0.03, 0.003, 1.5
+_FIRST_STRETCH = 0.02  # the scale of the Cauchy stretch that an event starts from when it is freed
+_MERGING_TURN = 2.5  # radians: events of one sign that are closer than this merge at their centre of mass
 
 
 class Scanner(NamedTuple):
-    """The whitened wavelet at the middle of each cell, one a row. A cell is `stride` sites."""
+    """The whitened wavelet at the middle of each cell, one a row, and a row of zeros for nowhere. A cell is `stride` sites."""
 
     echoes: Array
     squares: Array
     stride: Array
 
 
+class Aim(NamedTuple):
+    """If `taken`, this step in time and stretch replaces the random one. It is not reversible, so only annealing aims."""
+
+    taken: Array
+    splits: Array
+    delay: Array
+    stretch: Array
+
+
 def new_event(counts: Array, uniform: Array) -> Event:
     """An event from the prior, but for its coefficients."""
     kind = arrays.choose(population.kind_shares(counts), uniform[0])
     return Event(
-        kind=kind,
+        kind=kind + jnp.where(kind == Kind.LOOSE, uniform[4] * len(model.LOOSENESS), 0).astype(jnp.int32),
         delay=jnp.where(kind >= Kind.TIMED, uniform[1] - 0.5, 0),
         stretch=jnp.where(kind >= Kind.STRETCHED, population.draw_stretch(uniform[2]), 0),
         size=arrays.choose(jnp.asarray(model.SIZE_WEIGHTS, uniform.dtype), uniform[3]),
@@ -66,51 +87,64 @@ def scan(
     gain = log_odds + (score**2 - jnp.log(spread)) / 2
     if rules.positive:
         # Nearly the posterior mean of the amplitude's positive part. Clear negatives get no credit for their size.
-        gain += population.log_positive_factor(jax.nn.softplus(1.7 * score) / 1.7 * lax.rsqrt(spread))
-        gain -= jnp.minimum(score, 0) ** 2 / 2
-    top = arrays.short_max(jnp.maximum(gain, 0))
-    weights = jnp.exp(jnp.append(gain, 0) - top)
+        positive = population.log_positive_factor(jax.nn.softplus(1.7 * score) / 1.7 * lax.rsqrt(spread))
+        gain += jnp.where(jnp.arange(CELLS + 1) == NOWHERE, 0, positive - jnp.minimum(score, 0) ** 2 / 2)
+    weights = jnp.exp(gain - arrays.short_max(jnp.maximum(gain, 0)))
     weights = jnp.where(greedy, weights == 1, weights)
     blind = jnp.asarray([*[0.5 / CELLS] * CELLS, 0.5], gain.dtype)
-    return (1 - _BLIND_SHARE) / (jnp.sum(weights[:CELLS]) + weights[CELLS]) * weights + _BLIND_SHARE * blind
+    return (1 - _BLIND_SHARE) / jnp.sum(weights) * weights + _BLIND_SHARE * blind
 
 
-def reshape(
-    geometry: Geometry, counts: Array, placed: Placed, uniform: Array, normal: Array, climbs: Array
-) -> tuple[Placed, Array]:
+def reshape(geometry: Geometry, counts: Array, placed: Placed, uniform: Array, normal: Array, aim: Aim) -> tuple[Placed, Array]:
     """Another kind, time and stretch for an event; and the log ratio of their priors over their proposals.
 
-    A delay or stretch that the old kind lacks is drawn first, so that the step is a symmetric walk. With `climbs`,
-    half the steps go instead where the slopes' coefficients point. That is not reversible, and is for annealing.
+    A delay or stretch that the old kind lacks is drawn first, so that the step is a symmetric walk.
     """
     site, old = placed
-    shares = population.kind_shares(counts)
-    tries = (shares + jnp.asarray(_KIND_TRIES, shares.dtype)) / 2
-    kind = jnp.where(uniform[0] < 0.5, old.kind, arrays.choose(tries, uniform[1]))
-    delay = jnp.where(old.kind >= Kind.TIMED, old.delay, uniform[2] - 0.5)
-    stretch = jnp.where(old.kind >= Kind.STRETCHED, old.stretch, _FIRST_STRETCH * normal[0])
+    steps = jnp.asarray(_kind_steps(), uniform.dtype)
+    kind = arrays.choose(arrays.at(steps, old.kind), uniform[0])
+    kind = jnp.where(aim.splits & (old.kind > Kind.TIMED), Kind.TIMED, kind)
+    delay = jnp.where(old.kind >= Kind.TIMED, old.delay, jnp.where(aim.taken, 0, uniform[1] - 0.5))
+    first_stretch = jnp.where(aim.taken, 0, _FIRST_STRETCH * normal[0] / normal[1])
+    stretch = jnp.where(old.kind >= Kind.STRETCHED, old.stretch, first_stretch)
 
-    walk = _LEAST_STEP * jnp.exp(math.log(_MOST_STEP / _LEAST_STEP) * uniform[3]) * normal[1:3]
-    amplitude = old.coefficients[model.WAVELET_MODE]
-    slopes = arrays.divide(old.coefficients[model.DELAY_MODE : model.STRETCH_MODE + 1], amplitude)
-    newton = climbs & (uniform[4] < 0.5) & (old.kind >= Kind.TIMED)
-    step = jnp.where(newton, jnp.clip(slopes, -1, 1), walk)
-    # The walk in time must not depend on the stretch, or it would not be symmetric.
-    time = delay + step[0] / geometry.frequency * jnp.where(newton, jnp.exp(old.stretch), 1)
-    new_stretch = stretch + step[1] / geometry.stretch_gain
+    least = jnp.where(kind == old.kind, math.log(_LEAST_STEP), math.log(_LEAST_STEP_WITH_KIND))
+    walk = jnp.exp(least + (math.log(_MOST_STEP) - least) * uniform[2]) * normal[2:]
+    time = delay + jnp.where(aim.taken, aim.delay, walk[0] / geometry.frequency)
+    stretches = (kind >= Kind.STRETCHED) | (old.kind >= Kind.STRETCHED)
+    new_stretch = stretch + jnp.where(stretches, jnp.where(aim.taken, aim.stretch, walk[1] / geometry.stretch_gain), 0)
     whole = jnp.floor(time + 0.5)
 
-    def log_weight(kind: Array, stretch: Array) -> Array:
-        unused = -((stretch / _FIRST_STRETCH) ** 2) / 2 - math.log(_FIRST_STRETCH * math.sqrt(math.tau))
+    def log_weight(kind: Array, other: Array, stretch: Array) -> Array:
+        unused = -jnp.log(math.pi * _FIRST_STRETCH * (1 + jnp.where(aim.taken, 1, stretch / _FIRST_STRETCH) ** 2))
         density = jnp.where(kind >= Kind.STRETCHED, population.log_stretch_prior(stretch), unused)
-        return jnp.log(arrays.at(shares / tries, kind)) + density
+        return population.log_kind_prior(counts, kind) + density + jnp.log(arrays.at(arrays.at(steps, kind), other))
 
-    # Between rigid kinds the stretch plays no part. Elsewhere a step that frees or fixes it must carry it along.
-    stretches = (kind >= Kind.STRETCHED) | (old.kind >= Kind.STRETCHED)
-    new_stretch = jnp.where(stretches, new_stretch, stretch)
     new = old._replace(
         kind=kind,
         delay=jnp.where(kind >= Kind.TIMED, time - whole, 0),
         stretch=jnp.where(kind >= Kind.STRETCHED, new_stretch, 0),
     )
-    return Placed(site + whole.astype(jnp.int32), new), log_weight(kind, new_stretch) - log_weight(old.kind, stretch)
+    log_ratio = log_weight(kind, old.kind, new_stretch) - log_weight(old.kind, kind, stretch)
+    return Placed(site + whole.astype(jnp.int32), new), log_ratio
+
+
+def aim_of(geometry: Geometry, reshaped: Placed, merged: Placed, taken: Array, splits: Array) -> Aim:
+    """A step to where the slopes' coefficients point, which is Newton's; or toward an event that is to be merged."""
+    event = reshaped.event
+    amplitude, other = event.coefficients[model.WAVELET_MODE], merged.event.coefficients[model.WAVELET_MODE]
+    slopes = jnp.clip(arrays.divide(event.coefficients[model.DELAY_MODE : model.STRETCH_MODE + 1], amplitude), -1, 1)
+    gap = (merged.site - reshaped.site).astype(amplitude.dtype) + merged.event.delay - event.delay
+    joins = (merged.event.kind != Kind.NONE) & (amplitude * other > 0) & (jnp.abs(gap) * geometry.frequency < _MERGING_TURN)
+    newton = slopes[0] * jnp.exp(event.stretch) / geometry.frequency
+    return Aim(taken, splits, jnp.where(joins, gap * arrays.divide(other, amplitude + other), newton), slopes[1] / geometry.stretch_gain)
+
+
+def _kind_steps() -> np.ndarray:
+    """`_KIND_STEPS` with a row and a column for each looseness."""
+    rungs = len(model.LOOSENESS)
+    family = np.minimum(np.arange(model.KINDS), Kind.LOOSE)
+    steps = _KIND_STEPS[family][:, family]
+    steps[: Kind.LOOSE, Kind.LOOSE :] /= rungs
+    steps[Kind.LOOSE :, Kind.LOOSE :] *= np.where(np.eye(rungs), _SAME_LOOSENESS, (1 - _SAME_LOOSENESS) / (rungs - 1))
+    return steps

@@ -13,6 +13,8 @@ from jbg.deconvolution import chain
 from jbg.deconvolution.chain import Control, Phase, Wavelet
 from jbg.deconvolution.model import Problem, Rules, State
 
+from jbg.deconvolution.sweep import E
+_RELUCTANCE = E("REL",15)
 _MOST_STEPS = 5000  # of cooling, should the noise never stop falling
 _STALL = 0.5  # Cooling has stalled when a step gains less than this power of the factor that it was allowed.
 
@@ -82,6 +84,7 @@ def run(
             # Whatever heat is left when the annealing ends goes at once.
             cooling=jnp.where(run.settled < stage.settling - 1, cooling, jnp.inf),
             events=jnp.asarray(stage.events),
+            reluctance=_RELUCTANCE * jnp.maximum(1 - run.settled / (0.5 * stage.settling), 0).astype(cooling.dtype),
             coloured=run.settled >= stage.white,
         )
         state = chain.step(rules, mode, problem, streams.fold_in(seed, run.steps), run.state, control)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jbg import _outcomes
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
-from jbg._numerics import arrays
+from jbg._numerics import arrays, toeplitz
 from jbg.deconvolution import chain, density, noise, occam, population, schedule, starts, wavelet
 from jbg.deconvolution.averaging import EVIDENCE
 from jbg.deconvolution.chain import Wavelet
@@ -126,7 +126,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         start = _next_start(search, effort)
         state = chain.init(problem, _first_wavelet(rules, start, search))
         state, _ = schedule.run(rules, Wavelet.MAXIMISE, problem, streams.fold_in(seed, search.runs), state, start.stage)
-        simplified, cost = occam.simplified(state.wavelet, single_kernel(wavelet.information)(state))
+        simplified, cost = occam.simplified(state.wavelet, toeplitz.matrix(single_kernel(wavelet.information)(state)))
         run = _Run(
             evidence=single_kernel(partial(density.log_evidence, rules))(problem, state) - cost,
             wavelet=state.wavelet,

@@ -12,13 +12,16 @@ from jbg.deconvolution import echoes, model, moves, noise, population, window
 from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Problem, Rules, State
 from jbg.deconvolution.proposals import CELLS, Scanner
 from jbg.deconvolution.window import PLACED, RESHAPED, Medium, Placed
-
+import os
+E=lambda n,d: float(os.environ.get(n,d))
 _TAPS_A_STRIDE = 48  # A window is about as wide as a smooth wavelet is long,
 _MOST_STRIDE = 8  # up to this many sites a cell,
 _CELL_TURN = 0.7  # provided that the whitened wavelet turns by no more radians than this in a cell.
 _PLACINGS_AN_EVENT = 1.0  # in a sweep, besides one for each window
-_RIGID_RESHAPINGS, _FREE_RESHAPINGS = 0.3, 2.0  # as a multiple of the placings, if no event or each is off the grid
+_RIGID_RESHAPINGS, _FREE_RESHAPINGS = E("RR",1.), E("FR",3.)  # as a multiple of the placings, if no event or each is off the grid
 _SPLIT_SHARE = 0.5  # of the reshapings, which also place an event
+_CROWDING_SPACINGS = E("CR",8)
+_LANES = 8  # Vectors of a multiple of this length leave a CPU no remainder to loop over.
 _FIRST_MOVE = 2  # The steps of the seed's stream before this one serve the other parts of the model.
 
 
@@ -33,14 +36,14 @@ class _Sweep(NamedTuple):
 
 def window_sites(taps: int) -> int:
     """The most sites that a window can have."""
-    return CELLS * min(-(-taps // _TAPS_A_STRIDE), _MOST_STRIDE)
+    return (CELLS + 1) * min(-(-taps // _TAPS_A_STRIDE), _MOST_STRIDE)
 
 
 def medium_of(problem: Problem, state: State, noise_var: Array) -> Medium:
     """The medium of the whole trace."""
     taps = len(state.wavelet)
     return Medium(
-        shapes=echoes.shapes_of(state.wavelet, state.geometry),
+        shapes=state.shapes,
         whitener=state.noise.whitener,
         spike_var=state.spike_var,
         seen=echoes.by_span(problem.seen.ravel(), taps, MOST_ORDER),
@@ -49,19 +52,23 @@ def medium_of(problem: Problem, state: State, noise_var: Array) -> Medium:
 
 
 def sweep(
-    rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, uniform: Array, climbs: Array, greedy: Array
+    rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, uniform: Array, climbs: Array, greedy: Array, reluctance: Array
 ) -> tuple[Event, Array]:
     """New events, and their counts. `errors` are the state's innovations."""
     taps, sites, dtype = len(state.wavelet), len(problem.possible), errors.dtype
     width = window_sites(taps)
-    samples = width + echoes.span(taps) + MOST_ORDER
+    samples = -(-(width + echoes.span(taps) + MOST_ORDER) // _LANES) * _LANES
     reach = min(rules.min_distance - 1, sites)  # of an event outside the window into it
     whole = medium_of(problem, state, jnp.maximum(state.noise.variance, state.tuning.hot_var))
-    residual = arrays.pad(whole.roots * echoes.by_span(errors, taps, MOST_ORDER), width, width)
-    whole = whole._replace(seen=arrays.pad(whole.seen, width, width), roots=arrays.pad(whole.roots, width, width))
+    residual = arrays.pad(whole.roots * echoes.by_span(errors, taps, MOST_ORDER), width, width + _LANES)
+    whole = whole._replace(seen=arrays.pad(whole.seen, width, width + _LANES), roots=arrays.pad(whole.roots, width, width + _LANES))
     possible = arrays.pad(problem.possible, width, width)
     site_count = population.site_count(problem)
 
+    half = echoes.span(taps) // 2
+    crowding_reach = jnp.minimum(_CROWDING_SPACINGS * state.shapes.geometry.spacing, half).astype(jnp.int32)
+    mark = (jnp.abs(jnp.arange(-half, half + 1, dtype=jnp.int32)) <= crowding_reach).astype(jnp.int32)
+    crowding = echoes.over_events(state, lambda site, _, total: arrays.add_at(total, site + width, mark), jnp.zeros(sites + 2 * (width + half), jnp.int32))
     scanner = _scanner(state, width, samples)
     active = CELLS * scanner.stride
     first = width - (uniform[0] * active).astype(jnp.int32)
@@ -86,12 +93,13 @@ def sweep(
         log_odds = population.log_odds(problem.priors.rate, jnp.sum(counts) + filled[RESHAPED], site_count)
         # An event is picked from one more than its absence is, and has a cell's sites to choose from.
         log_odds += jnp.log(jnp.where(greedy, 1, scanner.stride * (rest + 1) / (rest + 2)))
+        own = filled[PLACED] & (jnp.abs(jnp.arange(width, dtype=jnp.int32) - picked[PLACED]) <= crowding_reach)
+        log_odds -= reluctance * (arrays.cut(crowding, start + half, width) > own)
         setting = moves.Setting(
             medium=whole._replace(seen=arrays.cut(whole.seen, start, samples), roots=arrays.cut(whole.roots, start, samples)),
             scanner=scanner,
-            free=arrays.cut(possible, start, width) & ~blocked,
             counts=counts,
-            log_odds=log_odds,
+            log_odds=jnp.where(arrays.cut(possible, start, width) & ~blocked, log_odds, -jnp.inf),
             places=places,
             reshapes=filled[RESHAPED],
             climbs=climbs,
@@ -110,7 +118,7 @@ def sweep(
 
     def visit(number: Array, now: _Sweep) -> _Sweep:
         start = first + lax.div(number, visits) * active
-        places_only = lax.rem(number, visits) < placings
+        places_only = lax.rem(number, visits) >= visits - placings
         # A reshaping needs an event, and leaves one, so it can skip an empty window.
         kinds = arrays.cut(now.events.kind, start + reach, width)
         occupied = jnp.any((kinds != Kind.NONE) & (jnp.arange(width) < active))
@@ -125,11 +133,12 @@ def sweep(
 def _scanner(state: State, width: int, samples: int) -> Scanner:
     whitened = noise.whiten(arrays.pad(state.wavelet, 0, MOST_ORDER), state.noise.whitener)
     turn = jnp.sqrt(jnp.sum(jnp.diff(whitened) ** 2) / jnp.sum(whitened**2))
-    stride = jnp.clip(_CELL_TURN / turn, 1, width // CELLS).astype(jnp.int32)
+    stride = jnp.clip(_CELL_TURN / turn, 1, width // (CELLS + 1)).astype(jnp.int32)
     lead = width + echoes.margin(len(state.wavelet))
     padded = arrays.pad(whitened, lead, width + samples - lead - len(whitened))
     middles = jnp.arange(CELLS, dtype=jnp.int32) * stride + lax.div(stride, jnp.int32(2))
     rows = jax.vmap(lambda middle: arrays.cut(padded, width - middle, samples))(middles)
+    rows = arrays.pad(rows, 0, 1)
     return Scanner(rows, rows**2, stride)
 
 
@@ -148,9 +157,7 @@ def _slots(events: Event, kinds: Array, picked: Array, filled: Array, first_site
 
 
 def _movable_counts(slots: Placed, dtype: jnp.dtype) -> Array:
-    kinds = jnp.arange(model.KINDS, dtype=jnp.int32)
-    matches = (kinds == slots.event.kind[: window.FIRST_NEIGHBOUR, None]) & (kinds != Kind.NONE)
-    return jnp.sum(matches, 0, dtype=dtype)
+    return population.counted(slots.event.kind[PLACED], dtype) + population.counted(slots.event.kind[RESHAPED], dtype)
 
 
 def _written(events: Event, old: Placed, outcome: moves.Outcome, spike_var: Array, first_site: Array, lead: int) -> Event:

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jbg._numerics import arrays
 from jbg.deconvolution import echoes, noise, population
-from jbg.deconvolution.echoes import Shapes
+from jbg.deconvolution.model import Shapes
 from jbg.deconvolution.model import DELAY_MODE, WAVELET_MODE, Event, Kind, Problem, State
 
 _NEWTON_STEPS = 2
@@ -76,7 +76,7 @@ def read(shapes: Shapes, event: Event) -> Reading:
 
 def on_sites(state: State) -> tuple[Array, Arrivals]:
     """The signal, in which each event is shared between the sites on either side of it; and the arrivals."""
-    shapes, sites = echoes.shapes_of(state.wavelet, state.geometry), len(state.events.kind)
+    shapes, sites = state.shapes, len(state.events.kind)
 
     def add_event(site: Array, event: Event, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         delay, amplitude, misfit = read(shapes, event)

@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
+from jax.scipy.linalg import solve_triangular
 
 from jbg._backend.compiling import single_kernel
-from jbg._numerics import arrays
+from jbg._numerics import arrays, toeplitz
 from jbg.deconvolution import echoes, noise, population
 from jbg.deconvolution.model import MOST_ORDER, WAVELET_MODE, Event, Problem, State
 
@@ -14,35 +14,35 @@ _RIDGE = 1e-4  # of the information's diagonal, which keeps it positive definite
 
 
 def information(state: State) -> Array:
-    """The precision of the taps, as the Toeplitz matrix that it would be but for the ends, gaps and shapes."""
+    """The precision of the taps, as the first row of the Toeplitz matrix that it would be but for the ends, gaps and shapes."""
     taps = len(state.wavelet)
     # Each event counts as much as the sample under its peak.
     weights = arrays.pad(state.tuning.weights, taps - 1, taps - 1)
-    weights = arrays.cut(weights, state.geometry.peak.astype(jnp.int32), len(state.events.kind))
+    weights = arrays.cut(weights, state.shapes.geometry.peak.astype(jnp.int32), len(state.events.kind))
     signal = noise.whiten(population.amplitudes(state) * jnp.sqrt(weights), state.noise.whitener)
     lags = arrays.lagged_products(arrays.pad(signal, 0, taps - 1), signal) / state.noise.variance
-    lags += (jnp.arange(taps) == 0) * (_RIDGE * lags[0] + 1e-12)
-    return arrays.sliding(jnp.concatenate([lags[:0:-1], lags]), taps)[::-1]
+    return lags + (jnp.arange(taps) == 0) * (_RIDGE * lags[0] + 1e-12)
 
 
 def improve(problem: Problem, state: State) -> State:
     """One step toward the least-squares wavelet, in O(nL), and then to unit energy. It is exact along its direction."""
-    errors, matrix, gradient = single_kernel(_normal_equations)(problem, state)
-    return single_kernel(_line_search)(problem, state, errors, cho_solve(cho_factor(matrix, lower=True), gradient))
+    errors, gradient = single_kernel(_gradient)(problem, state)
+    direction = single_kernel(toeplitz.solve)(single_kernel(information)(state), gradient)
+    return single_kernel(_line_search)(problem, state, errors, direction)
 
 
 def draw(problem: Problem, state: State, key: Array) -> State:
     """Draw the taps from their posterior, in O(nL²), and then the scale that the likelihood cannot see."""
     taps, dtype = len(state.wavelet), state.wavelet.dtype
     tap_key, scale_key = jax.random.split(key)
-    responses = lax.map(lambda unit: single_kernel(echoes.synthesise)(state, unit), jnp.eye(taps, dtype=dtype))
+    responses = lax.map(lambda unit: single_kernel(_response)(state, unit), jnp.eye(taps, dtype=dtype))
     columns = jax.vmap(lambda response: _whitened(problem, state, response))(responses)
     weighted = columns * state.tuning.weights / state.noise.variance
     factor = jnp.linalg.cholesky(arrays.matmul(weighted, columns.T) + taps * jnp.eye(taps, dtype=dtype))
     gradient = arrays.matmul(weighted, noise.innovations(problem, state)) - taps * state.wavelet
     pull = solve_triangular(factor, gradient, lower=True) + jax.random.normal(tap_key, (taps,), dtype)
     wavelet = state.wavelet + solve_triangular(factor, pull, trans="T", lower=True)
-    state = state._replace(wavelet=wavelet, echoes=arrays.matmul(wavelet, responses))
+    state = state._replace(wavelet=wavelet, shapes=echoes.shapes_of(wavelet, state.shapes.geometry), echoes=arrays.matmul(wavelet, responses))
 
     shape, scale = problem.priors.spike_var
     square = (taps * jnp.sum(wavelet**2) / 2 + scale / state.spike_var) / jax.random.gamma(scale_key, shape + taps / 2, dtype=dtype)
@@ -54,39 +54,45 @@ def _rescaled(state: State, scale: Array) -> State:
     """The same echoes, from larger events and a smaller wavelet."""
     return state._replace(
         wavelet=state.wavelet / scale,
+        shapes=state.shapes._replace(tables=state.shapes.tables / scale),
         events=state.events._replace(coefficients=state.events.coefficients * scale),
         spike_var=state.spike_var * scale**2,
     )
+
+
+def _response(state: State, wavelet: Array) -> Array:
+    return echoes.synthesise(state, echoes.shapes_of(wavelet, state.shapes.geometry))
 
 
 def _whitened(problem: Problem, state: State, samples: Array) -> Array:
     return noise.whiten(problem.seen.ravel() * samples, state.noise.whitener)
 
 
-def _normal_equations(problem: Problem, state: State) -> tuple[Array, Array, Array]:
-    """The innovations, the information, and nearly the gradient: the residual under each event, added up."""
+def _gradient(problem: Problem, state: State) -> tuple[Array, Array]:
+    """The innovations, and nearly the gradient: the residual under each event, added up."""
     taps, errors = len(state.wavelet), noise.innovations(problem, state)
     scaled = errors * state.tuning.weights / state.noise.variance
     pull = problem.seen.ravel() * arrays.correlate(arrays.pad(scaled, 0, MOST_ORDER), state.noise.whitener)
     pull = echoes.by_span(pull, taps)
-    ages = jnp.arange(taps, dtype=errors.dtype) - state.geometry.peak
+    ages = jnp.arange(taps, dtype=errors.dtype) - state.shapes.geometry.peak
 
     def add_event(site: Array, event: Event, total: Array) -> Array:
         width = jnp.exp(event.stretch)
-        position = echoes.margin(taps) + state.geometry.peak + event.delay + width * ages
+        position = echoes.margin(taps) + state.shapes.geometry.peak + event.delay + width * ages
         position = jnp.clip(position, 0, echoes.span(taps) - 2)
         entry = position.astype(jnp.int32)
         before, after = arrays.take(pull, site + entry), arrays.take(pull, site + entry + 1)
         under = before + (position - entry.astype(position.dtype)) * (after - before)
         return total + width * event.coefficients[WAVELET_MODE] * under
 
-    return errors, information(state), echoes.over_events(state, add_event, jnp.zeros_like(state.wavelet))
+    return errors, echoes.over_events(state, add_event, jnp.zeros_like(state.wavelet))
 
 
 def _line_search(problem: Problem, state: State, errors: Array, direction: Array) -> State:
-    change = echoes.synthesise(state, direction)
+    shapes = echoes.shapes_of(direction, state.shapes.geometry)
+    change = echoes.synthesise(state, shapes)
     column = _whitened(problem, state, change)
     weighted = state.tuning.weights * column
-    length = arrays.divide(jnp.sum(weighted * errors), jnp.sum(weighted * column))
-    state = state._replace(wavelet=state.wavelet + length * direction, echoes=state.echoes + length * change)
+    length = arrays.divide(arrays.matmul(weighted, errors), arrays.matmul(weighted, column))
+    state = state._replace(wavelet=state.wavelet + length * direction, shapes=shapes._replace(tables=state.shapes.tables + length * shapes.tables), echoes=state.echoes + length * change)
     return _rescaled(state, jnp.linalg.norm(state.wavelet))

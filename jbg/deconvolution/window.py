@@ -12,7 +12,7 @@ from jax import Array, lax
 from jbg._numerics import arrays, regression
 from jbg._numerics.regression import Regression
 from jbg.deconvolution import echoes, model, noise, population
-from jbg.deconvolution.echoes import Shapes
+from jbg.deconvolution.model import Shapes
 from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind
 
 # A move lifts events into slots. It may move, make or remove the one in the first, and reshape the one in the
