@@ -39,12 +39,9 @@ def average(rules: Rules, problem: Problem, key: Array, wavelet: Array, effort: 
     seed, start = streams.seed_of(key), chain.init(problem, wavelet)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(tally, problem, start))
 
-    def keep(total: Tally, _: Array, state: State) -> Tally:
-        return single_kernel(_added)(problem, total, state)
-
     def run(index: Array) -> tuple[Tally, Array]:
         stage = schedule.with_effort(schedule.row_of(STAGES, index), effort)
-        end, total = schedule.run(rules, Wavelet.HOLD, problem, streams.fold_in(seed, index), start, stage, keep, nothing)
+        end, total = schedule.run(rules, Wavelet.HOLD, problem, streams.fold_in(seed, index), start, stage, _added, nothing)
         mean = jax.tree.map(lambda values: values / stage.draws.astype(values.dtype), total)
         return mean, single_kernel(partial(density.log_evidence, rules))(problem, end)
 
@@ -59,5 +56,5 @@ def average(rules: Rules, problem: Problem, key: Array, wavelet: Array, effort: 
     return Averaged(arrays.select(spikeless, null, mean), status)
 
 
-def _added(problem: Problem, total: Tally, state: State) -> Tally:
-    return jax.tree.map(jnp.add, total, tally(problem, state))
+def _added(problem: Problem, total: Tally, _: Array, state: State) -> Tally:
+    return jax.tree.map(jnp.add, total, single_kernel(tally)(problem, state))

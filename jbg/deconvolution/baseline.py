@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._numerics import arrays
-from jbg.deconvolution import model, noise
+from jbg.deconvolution import levels, model, noise
 from jbg.deconvolution.model import Baseline, Problem, State
 
 
@@ -44,7 +44,7 @@ def knot_count(length: int, taps: int) -> int:
     return -(-length // noise.block_length(taps)) + 1
 
 
-def draw(problem: Problem, state: State, uniform: Array, normal: Array, greedy: Array) -> Baseline:
+def draw(problem: Problem, state: State, uniform: Array, normal: Array, greedy: Array, drifts: Array) -> Baseline:
     """Draw the drift variance with the knots integrated out, and then the knots, from a normal for each."""
     # Measured from their mean, so that no sum is large where the noise is small.
     offset = jnp.mean(state.baseline.knots, 1, keepdims=True)
@@ -53,7 +53,7 @@ def draw(problem: Problem, state: State, uniform: Array, normal: Array, greedy: 
     last, steps = lax.scan(_filter, first, _blocks(problem, state, offset))
 
     evidence = jnp.sum(last.log_evidence + last.log_volume, 0) + jnp.log(jnp.asarray(model.DRIFT_WEIGHTS, offset.dtype))
-    drift = arrays.choose(arrays.softmax(evidence, greedy), uniform)
+    drift = jnp.where(drifts, arrays.choose(arrays.softmax(evidence, greedy), uniform), 0)
     last = _Belief(*(arrays.at(field, drift, 1) for field in last))
     steps = _Step(*(arrays.at(field, drift, 2) for field in steps))
     normal = jnp.where(greedy, 0, normal).T
@@ -79,7 +79,7 @@ def _blocks(problem: Problem, state: State, offset: Array) -> _Block:
     level, slope = map(in_blocks, noise.baseline_gains(problem, whitener))
     step = (level * jnp.arange(block, dtype=offset.dtype) + slope) / block
     data = in_blocks(noise.whiten(noise.without_echoes(problem, state), whitener)) - offset[..., None] * level
-    precision = in_blocks(state.tuning.weights / state.noise.variance)
+    precision = in_blocks(levels.weights(state) / state.noise.variance)
     pairs = _Block((level, level), (level, step), (step, step), (level, data), (step, data))
     return _Block(*(jnp.sum(precision * left * right, 2).T[..., None] for left, right in pairs))
 

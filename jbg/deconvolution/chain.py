@@ -12,7 +12,7 @@ from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._backend.listing import Listing, listing
 from jbg._numerics import arrays
-from jbg.deconvolution import baseline, echoes, model, noise, population, sweep, wavelet
+from jbg.deconvolution import baseline, echoes, levels, model, noise, population, sweep, wavelet
 from jbg.deconvolution.model import MOST_ORDER, Baseline, Event, Kind, Noise, Problem, Rules, State, Tuning
 from jbg.estimation.bayesian import Priors
 from jbg.inference.problem import Observed
@@ -48,6 +48,8 @@ class Control(NamedTuple):
     events: Any = True
     coloured: Any = True
     reluctance: Any = 0.0
+    bursts: Any = True
+    learns: Any = True
 
 
 def problem_of(observed: Observed, taps: int, priors: Priors) -> Problem:
@@ -69,7 +71,7 @@ def init(problem: Problem, taps: Array) -> State:
         spike_var=model.LEAST_SNR * power,
         wavelet=taps,
         shapes=echoes.shapes_of(taps, echoes.geometry_of(taps)),
-        noise=Noise(jnp.eye(MOST_ORDER + 1, dtype=dtype)[0], order=jnp.int32(0), variance=power, log_volume=zero),
+        noise=Noise(jnp.eye(MOST_ORDER + 1, dtype=dtype)[0], order=jnp.int32(0), variance=power, levels=jnp.zeros(levels.block_count(rows * length), jnp.int32), log_volume=zero),
         baseline=Baseline(jnp.zeros((rows, baseline.knot_count(length, len(taps))), dtype), jnp.int32(0), zero),
         tuning=Tuning(
             weights=problem.seen.ravel(),
@@ -87,17 +89,13 @@ def init(problem: Problem, taps: Array) -> State:
 
 def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: State, control: Control) -> State:
     """Update each part of the state in turn: the baseline, the noise, the events, their sizes and the wavelet."""
-    return single_kernel(partial(_step, rules, mode))(problem, seed, state, jax.tree.map(jnp.asarray, control))
-
-
-def _step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: State, control: Control) -> State:
-    uniform, normal = streams.draws(seed, 0, (_SCALAR_DRAWS + state.baseline.knots.size,), state.wavelet.dtype)
-    state, errors = single_kernel(_update_noise)(problem, state, control, uniform[:3], normal)
+    uniform, normal = streams.draws(seed, 0, (_SCALAR_DRAWS + max(state.baseline.knots.size, len(state.noise.levels)),), state.wavelet.dtype)
+    state, errors = single_kernel(_update_noise)(problem, state, control, uniform, normal)
 
     def update_events(state: State) -> State:
-        state = single_kernel(partial(_update_events, rules))(problem, state, errors, seed, control, uniform[3:9])
+        state = single_kernel(partial(_update_events, rules))(problem, state, errors, seed, control, uniform[4:10])
         if mode == Wavelet.MAXIMISE:
-            return wavelet.improve(problem, state)
+            return arrays.when(control.learns, lambda state: wavelet.improve(problem, state, shrinks=control.phase == Phase.ANNEAL), state)
         if mode == Wavelet.DRAW:
             return wavelet.draw(problem, state, jax.random.wrap_key_data(streams.fold_in(seed, 0), impl="threefry2x32"))
         return state
@@ -105,20 +103,25 @@ def _step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: Sta
     return arrays.when(control.events, update_events, state)
 
 
-_SCALAR_DRAWS = MOST_ORDER + 1
+_SCALAR_DRAWS = 10
 
 
 def _update_noise(problem: Problem, state: State, control: Control, uniform: Array, normal: Array) -> tuple[State, Array]:
     """The state with a new baseline, noise and tuning; and its innovations."""
     greedy = control.phase == Phase.CLIMB
-    knot_normals = normal[_SCALAR_DRAWS:].reshape(state.baseline.knots.shape)
-    state = state._replace(baseline=baseline.draw(problem, state, uniform[0], knot_normals, greedy))
+    knot_normals = normal[_SCALAR_DRAWS:][: state.baseline.knots.size].reshape(state.baseline.knots.shape)
+    state = state._replace(baseline=baseline.draw(problem, state, uniform[0], knot_normals, greedy, control.coloured))
 
     def recolour(_: Noise) -> Noise:
         return noise.draw_colour(problem, state, uniform[1], normal[:MOST_ORDER], greedy)
 
     state = state._replace(noise=arrays.when(control.coloured, recolour, state.noise))
     errors = noise.innovations(problem, state)
+
+    def relevel(old: Array) -> Array:
+        return levels.draw(problem, state, errors, uniform[3], uniform[_SCALAR_DRAWS:][: len(old)], greedy)
+
+    state = state._replace(noise=state.noise._replace(levels=arrays.when(control.bursts, relevel, state.noise.levels)))
     variance = noise.draw_variance(problem, state, errors, uniform[2], normal[MOST_ORDER], greedy)
     state = state._replace(noise=state.noise._replace(variance=variance))
     adapt = control.phase != Phase.SAMPLE
@@ -148,5 +151,5 @@ def _update_events(
     climbs, greedy = control.phase != Phase.SAMPLE, control.phase == Phase.CLIMB
     events, counts = sweep.sweep(rules, problem, state, errors, seed, uniform[:3], climbs, greedy, control.reluctance)
     state = state._replace(events=events, counts=counts, listed=listing(events.kind != Kind.NONE))
-    state = population.update(rules, problem, state, seed, uniform[3:], climbs, greedy)
+    state = population.update(rules, problem, state, seed, uniform[3:], control.phase == Phase.ANNEAL, greedy)
     return state._replace(echoes=echoes.synthesise(state, state.shapes))

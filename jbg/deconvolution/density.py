@@ -11,7 +11,7 @@ from jax import Array
 from jax.scipy.special import gammaln
 
 from jbg._numerics import arrays, regression
-from jbg.deconvolution import echoes, model, noise, population, sweep, window
+from jbg.deconvolution import levels, echoes, model, noise, population, sweep, window
 from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
 
@@ -26,12 +26,13 @@ def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
         + population.log_variance_prior(state.noise.variance, priors.noise_var, problem.least_noise_var)
         + noise.log_order_prior(state.noise.order.astype(state.spike_var.dtype))
         - jnp.sum(state.noise.whitener[1:] ** 2) / 2
+        + levels.log_prior(state.noise.levels, state.spike_var.dtype)
         + _log_baseline_prior(problem, state)
     )
 
 
 def log_likelihood(problem: Problem, state: State) -> Array:
-    precision = state.tuning.weights / state.noise.variance
+    precision = levels.weights(state) / state.noise.variance
     squares = precision * noise.innovations(problem, state) ** 2
     return jnp.sum(arrays.times_log(problem.seen.ravel(), precision / math.tau) - squares) / 2
 

@@ -56,6 +56,11 @@ MOST_ORDER = 8  # of the autoregression
 ORDER_COST = 1.0  # what each order takes from the log prior
 LEAST_NOISE = 1e-8  # as a share of the largest squared sample: interpolation is no more exact than that
 
+# What the noise variance may be multiplied by in a block of samples.
+LEVEL_BLOCK = 8
+LEVELS = 4.0 ** np.arange(8)
+BURST_RATE = 2e-3  # the chance that a block leaves the lowest level
+
 # The variances that the baseline's step from knot to knot may have, and their prior. Most traces do not drift.
 DRIFT_VARS = np.array([0, *np.logspace(-7.5, 0, 7)])
 DRIFT_WEIGHTS = np.array([0.93, *[0.01] * 7])
@@ -73,6 +78,16 @@ def _deviations() -> np.ndarray:
     return table
 
 
+def _level_steps() -> np.ndarray:
+    """The chance of each level after each. A raised one keeps half its chance for each rung away, or ends."""
+    rungs = np.arange(len(LEVELS))
+    steps = 0.4 ** np.abs(rungs[:, None] - rungs)
+    steps[1:, 0] += 0.2
+    steps[0] = [1 - BURST_RATE, *[BURST_RATE / rungs[-1]] * rungs[-1]]
+    return steps / steps.sum(1, keepdims=True)
+
+
+LEVEL_STEPS = _level_steps()
 DEVIATIONS = _deviations()
 MODE_COUNTS = np.count_nonzero(DEVIATIONS, 1).astype(np.int32)
 
@@ -146,13 +161,15 @@ class Noise(NamedTuple):
 
     Attributes:
         whitener: 1, −a₁, ..., −aₚ for noise[k] = Σ aᵢ noise[k − i] + innovation, padded with zeros.
-        variance: That of the innovations.
+        variance: That of the innovations, at the lowest level.
+        levels: For each block, an index into `LEVELS`.
         log_volume: The posterior volume of the coefficients, as in `Regression`.
     """
 
     whitener: Array
     order: Array
     variance: Array
+    levels: Array
     log_volume: Array
 
 

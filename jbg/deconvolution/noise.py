@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._numerics import arrays, regression
-from jbg.deconvolution import model
+from jbg.deconvolution import levels, model
 from jbg.deconvolution.model import MOST_ORDER, Noise, Problem, State
 
 _LEAST_BLOCK = 16  # samples between knots, however short the wavelet
@@ -63,7 +63,7 @@ def draw_colour(problem: Problem, state: State, uniform: Array, normal: Array, g
     length, dtype = len(level), level.dtype
     residual = arrays.pad(without_echoes(problem, state), MOST_ORDER, 0)
     seen = arrays.pad(problem.seen.ravel(), MOST_ORDER, 0)
-    roots = jnp.sqrt(state.tuning.weights / state.noise.variance)
+    roots = jnp.sqrt(levels.weights(state) / state.noise.variance)
 
     def lagged(lag: Array) -> Array:
         tangent = level - lag.astype(dtype) * slope
@@ -99,7 +99,7 @@ def draw_variance(problem: Problem, state: State, errors: Array, uniform: Array,
     as exact as trying again.
     """
     shape = problem.priors.noise_var[0] + jnp.sum(problem.seen) / 2
-    scale = problem.priors.noise_var[1] + jnp.sum(state.tuning.weights * errors**2) / 2
+    scale = problem.priors.noise_var[1] + jnp.sum(levels.weights(state) * errors**2) / 2
     mode = shape - 1 / 3
     step = jnp.where(greedy, 0, normal) * lax.rsqrt(9 * mode)
     cube = (1 + step) ** 3

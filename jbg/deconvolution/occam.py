@@ -49,6 +49,35 @@ def simplified(wavelet: Array, information: Array) -> tuple[Array, Array]:
     return chosen / jnp.linalg.norm(chosen), jnp.minimum(short_cost, smooth_cost) / 2
 
 
+def shrunk(wavelet: Array, lags: Array) -> Array:
+    """The wavelet under Wiener's filter, by frequency and then by tap. `lags` is the first row of the information.
+
+    It is quick enough for every step. Noise left in the taps would swamp the slopes, and hold events where they are.
+    """
+    taps = len(wavelet)
+    basis = jnp.asarray(_cosines(taps), wavelet.dtype)
+    precision = jnp.maximum(arrays.matmul(jnp.asarray(_spectrum_of_lags(taps), wavelet.dtype), lags), lags[0] * 1e-4)
+    spectrum = arrays.matmul(basis, wavelet)
+    gains = _wiener_gains(spectrum**2 * precision)
+    smooth = arrays.matmul(spectrum * gains, basis)
+    tap_var = jnp.mean(gains**2 / precision)
+    kept = smooth * _wiener_gains(arrays.divide(smooth**2, tap_var), reach=max(taps // 16, 1))
+    return jnp.where(jnp.any(kept != 0), kept, wavelet)
+
+
+def _wiener_gains(scores: Array, reach: int = 2) -> Array:
+    """The share of each entry that is not noise, judged by the squared z-scores of its neighbourhood."""
+    nearby = arrays.moving_sum(scores, reach) / arrays.moving_sum(jnp.ones_like(scores), reach)
+    evident = jnp.maximum(nearby - 2, 0)
+    return evident / (1 + evident)
+
+
+def _spectrum_of_lags(size: int) -> np.ndarray:
+    """Takes the first row of a Toeplitz matrix to nearly its diagonal in the basis of cosines."""
+    lags = np.arange(size)
+    return np.cos(np.pi / size * lags[:, None] * lags) * (1 - lags / size) * np.where(lags, 2, 1)
+
+
 def _distance(left: Array, right: Array, information: Array) -> Array:
     return jnp.sum((left - right) * arrays.matmul(information, left - right))
 

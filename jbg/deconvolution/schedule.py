@@ -1,6 +1,7 @@
 """A stage of the chain: cool, settle, sample, climb. Schedules are tables of stages."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._backend import streams
+from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
 from jbg.deconvolution import chain
 from jbg.deconvolution.chain import Control, Phase, Wavelet
@@ -19,7 +21,7 @@ _MOST_STEPS = 5000  # of cooling, should the noise never stop falling
 _STALL = 0.5  # Cooling has stalled when a step gains less than this power of the factor that it was allowed.
 
 Row = TypeVar("Row")
-Record = TypeVar("Record")
+Keep = Callable[[Problem, Any, Array, State], Any]
 
 
 class Stage(NamedTuple):
@@ -38,6 +40,7 @@ class Stage(NamedTuple):
     cooling: Any = 1.4
     settling: Any = 10
     white: Any = 5
+    held: Any = int(E("HELD",2))
     draws: Any = 0
     climbs: Any = 2
 
@@ -70,10 +73,15 @@ def run(
     seed: Array,
     state: State,
     stage: Stage,
-    keep: Callable[[Record, Array, State], Record] | None = None,
-    record: Record | None = None,
+    keep: Keep | None = None,
+    record: Any = None,
 ) -> tuple[State, Any]:
-    """The state after a stage, and `record` after keep(record, number of the draw, state) at each draw."""
+    """The state after a stage, and `record` after keep(problem, record, number of the draw, state) at each draw."""
+    kernel = single_kernel(partial(_run, rules, mode, keep))
+    return kernel(problem, seed, state, jax.tree.map(jnp.asarray, stage), record)
+
+
+def _run(rules: Rules, mode: Wavelet, keep: Keep | None, problem: Problem, seed: Array, state: State, stage: Stage, record: Any) -> tuple[State, Any]:
     cooling = jnp.asarray(stage.cooling, state.wavelet.dtype)
     sampled = stage.settling + stage.draws
 
@@ -85,12 +93,14 @@ def run(
             cooling=jnp.where(run.settled < stage.settling - 1, cooling, jnp.inf),
             events=jnp.asarray(stage.events),
             reluctance=_RELUCTANCE * jnp.maximum(1 - run.settled / (0.5 * stage.settling), 0).astype(cooling.dtype),
+            bursts=(run.steps >= E("BS",3)) & stage.events,
+            learns=(run.settled >= stage.held) | (run.steps >= E("HS",12)),
             coloured=run.settled >= stage.white,
         )
         state = chain.step(rules, mode, problem, streams.fold_in(seed, run.steps), run.state, control)
         record = run.record
         if keep is not None:
-            record = arrays.when(sampling, lambda record: keep(record, run.settled - stage.settling, state), record)
+            record = arrays.when(sampling, lambda record: keep(problem, record, run.settled - stage.settling, state), record)
         cooled = (state.tuning.snr > run.state.tuning.snr * cooling**_STALL) & (run.steps < _MOST_STEPS)
         cooled &= run.settled < stage.settling - 1
         return _Run(state, record, run.steps + 1, run.settled + (~cooled).astype(jnp.int32))

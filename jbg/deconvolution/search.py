@@ -39,6 +39,7 @@ class Start(NamedTuple):
     k: Any = 0
     delay: Any = 0.0
     phase: Any = 0.0
+    width: Any = 1.0
     stage: Stage = Stage()
 
 
@@ -62,8 +63,9 @@ ROUNDS = (
             Start(Source.WINDOW, k=0),
             Start(Source.WINDOW, k=0, stage=_COLOURED),
             Start(Source.SPECTRUM),
-            Start(Source.WINDOW, k=1),
+            Start(Source.WINDOW, k=1, width=0.4),
             Start(Source.SPECTRUM, phase=0.5),
+            Start(Source.SPECTRUM, width=0.3),
             Start(Source.WINDOW, k=2),
             Start(Source.WINDOW, k=1, stage=_COLOURED),
             Start(Source.SPECTRUM, phase=0.25),
@@ -181,10 +183,11 @@ def _first_wavelet(rules: Rules, start: Start, search: _Search) -> Array:
         Source.WINDOW: window,
         Source.SPECTRUM: lambda: starts.zero_phase(values, taps),
         Source.PRUNED: lambda: starts.stacked(best.centred, starts.strongest(best.amplitudes, start.k)),
-        Source.BEST: lambda: best.wavelet,
+        Source.BEST: lambda: starts.centred(best.simplified),
     }
     found = lax.switch(start.source, [sources[source] for source in Source])
     found = starts.turned(found, start.delay.astype(values.dtype), math.pi * start.phase.astype(values.dtype))
+    found = starts.tapered(found, start.width)
     if rules.positive:  # Positive events skew the matched filter's output upward.
         found *= jnp.where(jnp.sum(arrays.back_project(values, found) ** 3) < 0, -1, 1)
     return found

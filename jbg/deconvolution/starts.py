@@ -35,6 +35,18 @@ def turned(wavelet: Array, delay: Array, phase: Array) -> Array:
     return moved / jnp.sqrt(jnp.sum(moved * moved))
 
 
+def tapered(wavelet: Array, width: Array) -> Array:
+    """The wavelet at unit energy, faded out beyond this share of its length about its largest tap."""
+    distance = (jnp.arange(len(wavelet)) - jnp.argmax(jnp.abs(wavelet))) / (width * len(wavelet) / 2)
+    faded = wavelet * jnp.where(width < 1, jnp.exp(-(distance**4)), 1).astype(wavelet.dtype)
+    return faded / jnp.linalg.norm(faded)
+
+
+def centred(wavelet: Array) -> Array:
+    """The wavelet with as many zeros before it as after, which gives it room to grow at both ends."""
+    return arrays.shift(wavelet, (jnp.argmax(wavelet[::-1] != 0) - jnp.argmax(wavelet != 0)) // 2)
+
+
 def stacked(values: Array, signal: Array) -> Array:
     """The data around the spikes, added up by amplitude, over the stretch that holds the most energy."""
     taps = len(signal) - len(values) + 1

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jbg._backend import streams
 from jbg._numerics import arrays, regression
-from jbg.deconvolution import echoes, model, moves, noise, population, window
+from jbg.deconvolution import levels, echoes, model, moves, noise, population, window
 from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Problem, Rules, State
 from jbg.deconvolution.proposals import CELLS, Scanner
 from jbg.deconvolution.window import PLACED, RESHAPED, Medium, Placed
@@ -47,7 +47,7 @@ def medium_of(problem: Problem, state: State, noise_var: Array) -> Medium:
         whitener=state.noise.whitener,
         spike_var=state.spike_var,
         seen=echoes.by_span(problem.seen.ravel(), taps, MOST_ORDER),
-        roots=echoes.by_span(jnp.sqrt(state.tuning.weights / noise_var), taps, MOST_ORDER),
+        roots=echoes.by_span(jnp.sqrt(levels.weights(state) / noise_var), taps, MOST_ORDER),
     )
 
 

@@ -7,7 +7,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays, toeplitz
-from jbg.deconvolution import echoes, noise, population
+from jbg.deconvolution import levels, echoes, noise, occam, population
 from jbg.deconvolution.model import MOST_ORDER, WAVELET_MODE, Event, Problem, State
 
 _RIDGE = 1e-4  # of the information's diagonal, which keeps it positive definite in float32
@@ -17,18 +17,21 @@ def information(state: State) -> Array:
     """The precision of the taps, as the first row of the Toeplitz matrix that it would be but for the ends, gaps and shapes."""
     taps = len(state.wavelet)
     # Each event counts as much as the sample under its peak.
-    weights = arrays.pad(state.tuning.weights, taps - 1, taps - 1)
+    weights = arrays.pad(levels.weights(state), taps - 1, taps - 1)
     weights = arrays.cut(weights, state.shapes.geometry.peak.astype(jnp.int32), len(state.events.kind))
     signal = noise.whiten(population.amplitudes(state) * jnp.sqrt(weights), state.noise.whitener)
     lags = arrays.lagged_products(arrays.pad(signal, 0, taps - 1), signal) / state.noise.variance
     return lags + (jnp.arange(taps) == 0) * (_RIDGE * lags[0] + 1e-12)
 
 
-def improve(problem: Problem, state: State) -> State:
+def improve(problem: Problem, state: State, shrinks: Array) -> State:
     """One step toward the least-squares wavelet, in O(nL), and then to unit energy. It is exact along its direction."""
     errors, gradient = single_kernel(_gradient)(problem, state)
-    direction = single_kernel(toeplitz.solve)(single_kernel(information)(state), gradient)
-    return single_kernel(_line_search)(problem, state, errors, direction)
+    lags = single_kernel(information)(state)
+    direction = single_kernel(toeplitz.solve)(lags, gradient)
+    wavelet = state.wavelet + single_kernel(_step_length)(problem, state, errors, direction) * direction
+    wavelet = jnp.where(shrinks, single_kernel(occam.shrunk)(wavelet, lags), wavelet)
+    return single_kernel(_with_wavelet)(state, wavelet)
 
 
 def draw(problem: Problem, state: State, key: Array) -> State:
@@ -37,7 +40,7 @@ def draw(problem: Problem, state: State, key: Array) -> State:
     tap_key, scale_key = jax.random.split(key)
     responses = lax.map(lambda unit: single_kernel(_response)(state, unit), jnp.eye(taps, dtype=dtype))
     columns = jax.vmap(lambda response: _whitened(problem, state, response))(responses)
-    weighted = columns * state.tuning.weights / state.noise.variance
+    weighted = columns * levels.weights(state) / state.noise.variance
     factor = jnp.linalg.cholesky(arrays.matmul(weighted, columns.T) + taps * jnp.eye(taps, dtype=dtype))
     gradient = arrays.matmul(weighted, noise.innovations(problem, state)) - taps * state.wavelet
     pull = solve_triangular(factor, gradient, lower=True) + jax.random.normal(tap_key, (taps,), dtype)
@@ -71,7 +74,7 @@ def _whitened(problem: Problem, state: State, samples: Array) -> Array:
 def _gradient(problem: Problem, state: State) -> tuple[Array, Array]:
     """The innovations, and nearly the gradient: the residual under each event, added up."""
     taps, errors = len(state.wavelet), noise.innovations(problem, state)
-    scaled = errors * state.tuning.weights / state.noise.variance
+    scaled = errors * levels.weights(state) / state.noise.variance
     pull = problem.seen.ravel() * arrays.correlate(arrays.pad(scaled, 0, MOST_ORDER), state.noise.whitener)
     pull = echoes.by_span(pull, taps)
     ages = jnp.arange(taps, dtype=errors.dtype) - state.shapes.geometry.peak
@@ -88,11 +91,14 @@ def _gradient(problem: Problem, state: State) -> tuple[Array, Array]:
     return errors, echoes.over_events(state, add_event, jnp.zeros_like(state.wavelet))
 
 
-def _line_search(problem: Problem, state: State, errors: Array, direction: Array) -> State:
-    shapes = echoes.shapes_of(direction, state.shapes.geometry)
-    change = echoes.synthesise(state, shapes)
-    column = _whitened(problem, state, change)
-    weighted = state.tuning.weights * column
-    length = arrays.divide(arrays.matmul(weighted, errors), arrays.matmul(weighted, column))
-    state = state._replace(wavelet=state.wavelet + length * direction, shapes=shapes._replace(tables=state.shapes.tables + length * shapes.tables), echoes=state.echoes + length * change)
-    return _rescaled(state, jnp.linalg.norm(state.wavelet))
+def _step_length(problem: Problem, state: State, errors: Array, direction: Array) -> Array:
+    column = _whitened(problem, state, _response(state, direction))
+    weighted = levels.weights(state) * column
+    return arrays.divide(arrays.matmul(weighted, errors), arrays.matmul(weighted, column))
+
+
+def _with_wavelet(state: State, wavelet: Array) -> State:
+    norm = jnp.linalg.norm(wavelet)
+    geometry = echoes.geometry_of(wavelet / norm)._replace(peak=state.shapes.geometry.peak)
+    state = _rescaled(state._replace(wavelet=wavelet, shapes=echoes.shapes_of(wavelet, geometry)), norm)
+    return state._replace(echoes=echoes.synthesise(state, state.shapes))

@@ -1,0 +1,51 @@
+"""The noise's level along the trace: a Markov chain over short blocks, which nearly always stays at 1.
+
+It takes up bursts of interference, and whatever an echo holds that no mode can.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbg._numerics import arrays
+from jbg.deconvolution import model
+from jbg.deconvolution.model import LEVEL_BLOCK, LEVELS, Problem, State
+
+
+def block_count(samples: int) -> int:
+    return -(-samples // LEVEL_BLOCK)
+
+
+def weights(state: State) -> Array:
+    """Each innovation's relative precision."""
+    plain = state.tuning.weights
+    precisions = arrays.take(jnp.asarray(1 / LEVELS, plain.dtype), state.noise.levels)
+    return plain * jnp.repeat(precisions, LEVEL_BLOCK)[: len(plain)]
+
+
+def log_prior(levels: Array, dtype: jnp.dtype) -> Array:
+    """The chain starts from the lowest level, and returns to it."""
+    ends = arrays.pad(levels, 1, 1)
+    return jnp.sum(arrays.take(jnp.asarray(np.log(model.LEVEL_STEPS).ravel(), dtype), ends[:-1] * len(LEVELS) + ends[1:]))
+
+
+def draw(problem: Problem, state: State, errors: Array, coin: Array, uniform: Array, greedy: Array) -> Array:
+    """Draw the level of every other block, given its neighbours'. `errors` are the innovations."""
+    old, dtype = state.noise.levels, errors.dtype
+
+    def block_sums(values: Array) -> Array:
+        blocks = arrays.pad(values, 0, -len(values) % LEVEL_BLOCK).reshape(-1, LEVEL_BLOCK)
+        return arrays.matmul(blocks, jnp.ones(LEVEL_BLOCK, dtype))
+
+    energy = block_sums(state.tuning.weights * errors**2) / jnp.maximum(state.noise.variance, state.tuning.hot_var)
+    count = block_sums(problem.seen.ravel())
+    levels, steps = jnp.asarray(LEVELS, dtype), jnp.asarray(np.log(model.LEVEL_STEPS), dtype)
+    ends = arrays.pad(old, 1, 1)
+    logs = arrays.take(steps, ends[:-2]) + arrays.take(steps.T, ends[2:])
+    logs -= (count[:, None] * jnp.log(levels) + energy[:, None] / levels) / 2
+
+    gaps = logs - jnp.max(logs, 1, keepdims=True)
+    chances = jnp.where(greedy, gaps == 0, jnp.exp(gaps))
+    totals = jnp.sum(chances[:, None] * jnp.asarray(np.tri(len(LEVELS)), dtype), 2)
+    new = jnp.sum(totals[:, :-1] < uniform[:, None] * totals[:, -1:], 1, dtype=jnp.int32)
+    return jnp.where((jnp.arange(len(old)) % 2 == 0) == (coin < 0.5), new, old)
