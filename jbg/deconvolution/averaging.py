@@ -1,5 +1,6 @@
 """The posterior of one trace whose wavelet is known, averaged over two chains."""
 
+from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
@@ -18,15 +19,31 @@ from jbg.deconvolution.schedule import Stage
 from jbg.deconvolution.tally import Tally, tally
 from jbg.status import Status
 from jbg.deconvolution.sweep import E
-# Each starts afresh. The null model's draws are the answer if the events have no evidence.
-STAGES = (
-    schedule.NULL_MODEL._replace(draws=8),
-    Stage(cooling=E("CO",1.15), settling=int(E("SET",30)), white=7, draws=120),
-    Stage(cooling=E("CO",1.15), settling=int(E("SET",30)), white=0, draws=120),
+_ANNEAL = Stage(cooling=E("CO",1.2), settling=int(E("SET",24)), white=6)
+
+
+class Start(IntEnum):
+    FRESH = 0
+    BEST = 1
+    LIKE_BEST = 2
+
+
+SCHEDULE = (
+    (Start.FRESH, schedule.NULL_MODEL._replace(draws=8)),
+    (Start.FRESH, _ANNEAL._replace(rigid=True)),
+    (Start.FRESH, _ANNEAL),
+    (Start.BEST, Stage(settling=10, white=0, draws=120, reluctance=0.0)),
+    (Start.LIKE_BEST, _ANNEAL._replace(white=0, draws=120)),
 )
 EVIDENCE = 5.0  # how far the events must raise the log evidence
 _DISAGREEMENT = 0.1  # the share of the signal's energy by which the chains' means may differ
 _SAME_PLACE = 2  # Where an event lies, within this many sites, is no disagreement.
+
+
+class _Best(NamedTuple):
+    state: State
+    evidence: Array
+    repulsion: Array
 
 
 class Averaged(NamedTuple):
@@ -36,21 +53,27 @@ class Averaged(NamedTuple):
 
 def average(rules: Rules, problem: Problem, key: Array, wavelet: Array, effort: Array, spikeless: Array) -> Averaged:
     """`wavelet` has unit energy. `spikeless` says that the search for it found no evidence of events."""
-    seed, start = streams.seed_of(key), chain.init(problem, wavelet)
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(tally, problem, start))
+    seed, blank = streams.seed_of(key), chain.init(problem, wavelet, rigid=True)
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(tally, problem, blank))
 
-    def run(index: Array) -> tuple[Tally, Array]:
-        stage = schedule.with_effort(schedule.row_of(STAGES, index), effort)
-        end, total = schedule.run(rules, Wavelet.HOLD, problem, streams.fold_in(seed, index), start, stage, _added, nothing)
-        mean = jax.tree.map(lambda values: values / stage.draws.astype(values.dtype), total)
-        return mean, single_kernel(partial(density.log_evidence, rules))(problem, end)
+    def run(best: _Best, row: Array) -> tuple[_Best, tuple[Tally, Array]]:
+        start, stage = schedule.row_of(SCHEDULE, row)
+        stage = schedule.with_effort(stage, effort)
+        fresh = blank._replace(rigid=jnp.where(start == Start.FRESH, stage.rigid, best.state.rigid))
+        state = arrays.select(start == Start.BEST, best.state, fresh)
+        state = state._replace(tuning=state.tuning._replace(repulsion=jnp.where(start == Start.FRESH, 0, best.repulsion)))
+        end, total = schedule.run(rules, Wavelet.HOLD, problem, streams.fold_in(seed, row), state, stage, _added, nothing)
+        mean = jax.tree.map(lambda values: values / jnp.maximum(stage.draws, 1).astype(values.dtype), total)
+        evidence, repulsion = single_kernel(partial(density.appraise, rules))(problem, end)
+        return arrays.select((start == Start.FRESH) & stage.events & (evidence > best.evidence), _Best(end, evidence, repulsion), best), (mean, evidence)
 
-    means, evidence = lax.map(run, jnp.arange(len(STAGES), dtype=jnp.int32))
+    none = _Best(blank, jnp.array(-jnp.inf, wavelet.dtype), jnp.zeros((), wavelet.dtype))
+    _, (means, evidence) = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
     zero = jnp.zeros((), wavelet.dtype)
     null = jax.tree.map(lambda values: values[0], means)._replace(rate=zero, spike_var=zero)
-    mean = jax.tree.map(lambda values: jnp.mean(values[1:], 0), means)
+    mean = jax.tree.map(lambda values: jnp.mean(values[-2:], 0), means)
     spikeless |= ~(jnp.max(evidence[1:]) > evidence[0] + EVIDENCE)
-    gap = arrays.moving_sum(means.signal[1] - means.signal[2], _SAME_PLACE)
+    gap = arrays.moving_sum(means.signal[-1] - means.signal[-2], _SAME_PLACE)
     apart = jnp.sum(gap**2) > _DISAGREEMENT * (2 * _SAME_PLACE + 1) * jnp.sum(mean.signal_square)
     status = _outcomes.first_status((spikeless, Status.NO_SPIKES), (apart, Status.DISAGREEMENT))
     return Averaged(arrays.select(spikeless, null, mean), status)

@@ -60,26 +60,28 @@ def problem_of(observed: Observed, taps: int, priors: Priors) -> Problem:
     return Problem(trace, seen, reached > 0, priors, model.LEAST_NOISE * jnp.max(trace**2))
 
 
-def init(problem: Problem, taps: Array) -> State:
+def init(problem: Problem, taps: Array, rigid: Array) -> State:
     """No events, and all of the trace white noise. `taps` is a wavelet of unit energy."""
     rows, length = problem.trace.shape
     sites, dtype = len(problem.possible), taps.dtype
     zero, at_sites, indices = jnp.zeros((), dtype), jnp.zeros(sites, dtype), jnp.zeros(sites, jnp.int32)
     power = jnp.sum(problem.trace**2) / jnp.sum(problem.seen)
     return State(
+        rigid=jnp.asarray(rigid),
         events=Event(indices, at_sites, at_sites, indices, jnp.zeros((sites, model.MODES), dtype)),
-        spike_var=model.LEAST_SNR * power,
+        spike_var=10 * power,
         wavelet=taps,
         shapes=echoes.shapes_of(taps, echoes.geometry_of(taps)),
         noise=Noise(jnp.eye(MOST_ORDER + 1, dtype=dtype)[0], order=jnp.int32(0), variance=power, levels=jnp.zeros(levels.block_count(rows * length), jnp.int32), log_volume=zero),
         baseline=Baseline(jnp.zeros((rows, baseline.knot_count(length, len(taps))), dtype), jnp.int32(0), zero),
         tuning=Tuning(
             weights=problem.seen.ravel(),
-            least_spike_var=model.LEAST_SNR * power,
+            least_spike_var=10 * power,
             hot_var=power,
-            snr=zero + model.LEAST_SNR,
+            snr=zero + 10,
             rate=zero,
-            free_share=zero,
+            loose_share=zero,
+            repulsion=zero,
         ),
         listed=Listing(indices, jnp.int32(0)),
         counts=jnp.zeros(len(Kind), dtype),
@@ -103,7 +105,7 @@ def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: Stat
     return arrays.when(control.events, update_events, state)
 
 
-_SCALAR_DRAWS = 10
+_SCALAR_DRAWS = MOST_ORDER + 2
 
 
 def _update_noise(problem: Problem, state: State, control: Control, uniform: Array, normal: Array) -> tuple[State, Array]:
@@ -121,7 +123,7 @@ def _update_noise(problem: Problem, state: State, control: Control, uniform: Arr
     def relevel(old: Array) -> Array:
         return levels.draw(problem, state, errors, uniform[3], uniform[_SCALAR_DRAWS:][: len(old)], greedy)
 
-    state = state._replace(noise=state.noise._replace(levels=arrays.when(control.bursts, relevel, state.noise.levels)))
+    state = state._replace(noise=state.noise._replace(levels=arrays.when(control.bursts & ~state.rigid, relevel, state.noise.levels)))
     variance = noise.draw_variance(problem, state, errors, uniform[2], normal[MOST_ORDER], greedy)
     state = state._replace(noise=state.noise._replace(variance=variance))
     adapt = control.phase != Phase.SAMPLE
@@ -135,13 +137,13 @@ def _adapted(problem: Problem, state: State, errors: Array, control: Control) ->
     count = jnp.sum(state.counts)
     energy = gain * jnp.maximum(jnp.sum(population.amplitudes(state) ** 2) / jnp.maximum(count, 1), least_spike_var)
     snr = jnp.minimum(energy / state.noise.variance, state.tuning.snr * control.cooling)
-    return Tuning(
+    return state.tuning._replace(
         weights=noise.weights_for(problem, state, errors),
         least_spike_var=least_spike_var,
         hot_var=jnp.where(snr < energy / state.noise.variance, energy / snr, 0),
         snr=snr,
         rate=population.mean_rate(problem, state),
-        free_share=1 - population.kind_shares(state.counts)[Kind.ON_GRID],
+        loose_share=population.kind_shares(state.counts, state.rigid)[Kind.LOOSE],
     )
 
 

@@ -5,14 +5,17 @@ a block's integral is its density at the mode plus its `log_volume`.
 """
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.scipy.special import gammaln
 
 from jbg._numerics import arrays, regression
 from jbg.deconvolution import levels, echoes, model, noise, population, sweep, window
 from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
+
+_MOST_SAY = 4  # so that the greatest repulsion needs one event in this many to depart
 
 
 def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
@@ -26,7 +29,8 @@ def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
         + population.log_variance_prior(state.noise.variance, priors.noise_var, problem.least_noise_var)
         + noise.log_order_prior(state.noise.order.astype(state.spike_var.dtype))
         - jnp.sum(state.noise.whitener[1:] ** 2) / 2
-        + levels.log_prior(state.noise.levels, state.spike_var.dtype)
+        + jnp.where(state.rigid, 0, levels.log_prior(state.noise.levels, state.spike_var.dtype))
+        - _repulsion(rules, state)
         + _log_baseline_prior(problem, state)
     )
 
@@ -37,27 +41,57 @@ def log_likelihood(problem: Problem, state: State) -> Array:
     return jnp.sum(arrays.times_log(problem.seen.ravel(), precision / math.tau) - squares) / 2
 
 
-def log_evidence(rules: Rules, problem: Problem, state: State) -> Array:
-    """ln p(trace, the events' sites and kinds | wavelet), by Laplace's method about a state at a local maximum.
+class Appraisal(NamedTuple):
+    """What is read off a state at a local maximum.
 
-    Each event's volume is taken as if it stood alone, which errs against events that overlap.
+    Attributes:
+        log_evidence: ln p(trace, the events' sites and kinds | wavelet), by Laplace's method. Each event's volume is
+            taken as if it stood alone, which errs against events that overlap.
+        repulsion: What a false event beside a true one could gain from the mean echo's departure from a stretched
+            wavelet, and so what the prior should ask of a neighbour.
     """
+
+    log_evidence: Array
+    repulsion: Array
+
+
+def appraise(rules: Rules, problem: Problem, state: State) -> Appraisal:
     medium = sweep.medium_of(problem, state, state.noise.variance)
     samples = echoes.span(len(state.wavelet)) + model.MOST_ORDER
     workspace = regression.workspace(samples, model.MODES, state.spike_var.dtype)
-    empty = regression.start(workspace, jnp.zeros(samples, workspace.dtype))
     # The slopes carry the uncertainty of the time and the stretch, so these can vary as far as the slopes reach.
     reach = math.sqrt(math.tau) * model.SLOPE_DEVIATION
     log_delay_width = jnp.log(jnp.minimum(reach / state.shapes.geometry.frequency, 1))
     log_stretch_width = jnp.log(reach / state.shapes.geometry.stretch_gain)
+    first = jnp.int32(0)
 
-    def add_volume(site: Array, event: Event, total: Array) -> Array:
+    def add_event(site: Array, event: Event, totals: Appraisal) -> Appraisal:
         near = medium._replace(seen=arrays.cut(medium.seen, site, samples), roots=arrays.cut(medium.roots, site, samples))
-        total += window.add_event(near, empty, window.Placed(jnp.int32(0), event)).log_volume
-        return total + (event.kind >= Kind.TIMED) * log_delay_width + (event.kind >= Kind.STRETCHED) * log_stretch_width
+        alone = regression.start(workspace, window.whitened(near, first, echoes.echo(state.shapes, event)))
 
-    volume = echoes.over_events(state, add_volume, state.noise.log_volume + state.baseline.log_volume)
-    return log_joint(rules, problem, state) + volume
+        def fit_as(_: None, kind: Array) -> tuple[None, tuple[Array, Array]]:
+            fit = window.add_event(near, alone, window.Placed(first, event._replace(kind=kind)))
+            return None, (fit.log_volume, arrays.matmul(fit.residual[:samples], fit.residual[:samples]))
+
+        volumes, misfits = lax.scan(fit_as, None, jnp.stack([event.kind, jnp.minimum(event.kind, Kind.STRETCHED)]))[1]
+        widths = (event.kind >= Kind.TIMED) * log_delay_width + (event.kind >= Kind.STRETCHED) * log_stretch_width
+        gain = jnp.clip((misfits[1] - misfits[0]) / 2, 0, _MOST_SAY * model.MOST_REPULSION)
+        return Appraisal(totals.log_evidence + volumes[0] + widths, totals.repulsion + gain)
+
+    totals = echoes.over_events(state, add_event, Appraisal(state.noise.log_volume + state.baseline.log_volume, _zero(state)))
+    mean_gain = arrays.divide(totals.repulsion, jnp.sum(state.counts))
+    return Appraisal(log_joint(rules, problem, state) + totals.log_evidence, jnp.minimum(mean_gain, model.MOST_REPULSION))
+
+
+def _repulsion(rules: Rules, state: State) -> Array:
+    reach = max(population.reach(rules, len(state.wavelet), len(state.events.kind)), 1)
+    potential = population.pair_potential(rules, state, reach + 1)[1:]
+    present = arrays.pad(state.events.kind != Kind.NONE, 0, reach).astype(potential.dtype)
+
+    def add_later(site: Array, _: Event, total: Array) -> Array:
+        return total + arrays.matmul(potential, arrays.cut(present, site + 1, reach))
+
+    return echoes.over_events(state, add_later, _zero(state))
 
 
 def _zero(state: State) -> Array:
@@ -68,9 +102,9 @@ def _log_count_prior(problem: Problem, state: State) -> Array:
     """The sites and the kinds, with the rate and the shares integrated out, over the prior of no event at all."""
     events, gaps = problem.priors.rate
     count, room = jnp.sum(state.counts), population.site_count(problem) + gaps
-    weights = jnp.asarray(model.KIND_COUNTS[Kind.ON_GRID :], count.dtype)
+    weights = jnp.asarray(model.KIND_COUNTS[Kind.TIMED :], count.dtype)
     starts = jnp.append(weights, jnp.stack([events, jnp.sum(weights)]))
-    steps = jnp.append(state.counts[Kind.ON_GRID :], jnp.stack([count, count]))
+    steps = jnp.append(state.counts[Kind.TIMED :], jnp.stack([count, jnp.sum(state.counts[Kind.TIMED :])]))
     rises = gammaln(starts + steps) - gammaln(starts)
     # The falling product of `count` terms from `room`, by Stirling's series: its gamma functions would round badly.
     left = room - count
@@ -80,7 +114,7 @@ def _log_count_prior(problem: Problem, state: State) -> Array:
 
 def _log_event_prior(rules: Rules, state: State, event: Event) -> Array:
     standardised = arrays.divide(event.coefficients, population.deviations(event, state.spike_var))
-    total = jnp.log(arrays.at(jnp.asarray(model.SIZE_WEIGHTS, standardised.dtype), event.size))
+    total = arrays.at(population.log_size_weights(state.rigid, standardised.dtype), event.size)
     total += jnp.where(event.kind >= Kind.STRETCHED, population.log_stretch_prior(event.stretch), 0)
     total -= (event.kind >= Kind.LOOSE) * math.log(len(model.LOOSENESS))
     if rules.positive:

@@ -18,8 +18,8 @@ from jbg.deconvolution.model import Event, Geometry, Shapes, State
 _PHASES = 32
 _SINC_REACH = 8
 _KAISER_BETA = 8.0
-_CLOUD_DURATIONS = 1.2  # the cloud's width, in the wavelet's root-mean-square durations
-_MOST_CLOUD_TURN = 1.5  # radians between its copies: any more, and they would miss part of the band
+_CLOUD_DURATIONS = model.E("CD",1.2)  # the cloud's width, in the wavelet's root-mean-square durations
+_MOST_CLOUD_TURN = model.E("CT",1.5)  # radians between its copies: any more, and they would miss part of the band
 
 Carry = TypeVar("Carry")
 

@@ -29,30 +29,36 @@ class Kind(IntEnum):
 
 # An echo is a sum of modes: the wavelet; its slopes in time, stretch, phase and attenuation; and a cloud of copies.
 WAVELET_MODE, DELAY_MODE, STRETCH_MODE, PHASE_MODE, ATTENUATION_MODE, FIRST_CLOUD_MODE = range(6)
-MODES = 16
+import os
+E=lambda n,d: float(os.environ.get(n,d))
+MODES = int(E("MD",16))
 # The slopes' deviation, as a share of the echo. They also let a fit follow small errors of time and stretch linearly.
 SLOPE_DEVIATION = 0.15
 # The cloud's expected share of an echo's energy: none, then from what shows at 50 dB to another shape altogether.
 LOOSENESS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 # Where the cloud's copies lie, in spacings. One more is late than early, as codas are.
-CLOUD_PLACES = np.arange(MODES - FIRST_CLOUD_MODE) - 4.5
+CLOUD_PLACES = np.arange(MODES - FIRST_CLOUD_MODE) - E("C0",4.5)
 CLOUD_WIDTH = 2.0  # of its bell, in spacings
 KINDS = Kind.LOOSE + len(LOOSENESS)
 
 # Dirichlet counts for the shares of each `Kind`, small enough that a trace's own events soon outweigh them. A loose
 # event is as likely to have one looseness as another.
-KIND_COUNTS = np.array([0, 0.5, 0.3, 0.1, 0.1])
+KIND_COUNTS = np.array([0, 0, 0.6, 0.2, 0.2])
+CORE_TURN = E("CORE",1.5)
+MOST_REPULSION = E("P",25)
+CROWDING_SPACINGS = E("CR",10)
 STRETCH_SCALE = 0.2  # of a Laplace prior on the logarithm of the stretch
 MOST_STRETCH = 1.0  # in that logarithm; wider echoes would not fit their span
 
 # An event's variance is `spike_var` times one of these sizes: a Gaussian core, and tails as heavy as Cauchy's.
 SIZES = 10.0 ** np.arange(6)
-SIZE_WEIGHTS = np.array([1, *0.02 * SIZES[:-1] ** -0.5])
+SIZE_WEIGHTS = np.array([1, *E("TW",.02) * SIZES[:-1] ** -E("TE",.5)])
 SIZE_WEIGHTS /= SIZE_WEIGHTS.sum()
 # The least ratio of a typical event's energy to the noise variance. A haze of fainter ones would be noise.
-LEAST_SNR = 10.0
+import os
+LEAST_SNR = float(os.environ.get("LS",10))
 
-MOST_ORDER = 8  # of the autoregression
+MOST_ORDER = int(os.environ.get("MO",8))  # of the autoregression
 ORDER_COST = 1.0  # what each order takes from the log prior
 LEAST_NOISE = 1e-8  # as a share of the largest squared sample: interpolation is no more exact than that
 
@@ -68,7 +74,7 @@ DRIFT_WEIGHTS = np.array([0.93, *[0.01] * 7])
 
 def _deviations() -> np.ndarray:
     """For each kind, each mode's prior deviation in an event of unit variance; 0 where it has no such mode."""
-    bell = np.exp(-((CLOUD_PLACES / CLOUD_WIDTH) ** 2) / 2)
+    bell = np.exp(-((CLOUD_PLACES / E("CW",2)) ** 2) / 2)
     table = np.zeros((KINDS, MODES))
     table[Kind.ON_GRID :, WAVELET_MODE] = 1
     table[Kind.TIMED :, DELAY_MODE] = SLOPE_DEVIATION
@@ -196,7 +202,7 @@ class Tuning(NamedTuple):
         hot_var: The moves see at least this much noise. It falls to 0 as the chain cools.
         snr: The ratio of a typical event's energy to the noise that the moves see.
         rate: Events a site, which sets the number of moves.
-        free_share: The share of events that are off the grid, which sets the number that reshape.
+        loose_share: The share of events that are loose, which sets the number that reshape.
     """
 
     weights: Array
@@ -204,7 +210,8 @@ class Tuning(NamedTuple):
     hot_var: Array
     snr: Array
     rate: Array
-    free_share: Array
+    loose_share: Array
+    repulsion: Array
 
 
 class State(NamedTuple):
@@ -214,6 +221,7 @@ class State(NamedTuple):
     at each sample.
     """
 
+    rigid: Array
     events: Event
     spike_var: Array
     wavelet: Array

@@ -35,6 +35,8 @@ class Setting(NamedTuple):
     medium: Medium
     scanner: Scanner
     counts: Array
+    rigid: Array
+    potential: Array
     log_odds: Array
     places: Array
     reshapes: Array
@@ -70,9 +72,9 @@ def move(
     medium, stride = setting.medium, setting.scanner.stride
     old_placed, old_reshaped = window.slot_of(slots, PLACED), window.slot_of(slots, RESHAPED)
     exists = old_placed.event.kind != Kind.NONE
-    aims = setting.climbs & setting.reshapes & (uniform[12] < _AIMED_SHARE)
+    aims = setting.climbs & ~setting.rigid & setting.reshapes & (uniform[12] < _AIMED_SHARE)
     splits = aims & setting.places & ~exists
-    born = proposals.new_event(setting.counts, uniform[:5])
+    born = proposals.new_event(setting.counts, setting.rigid, uniform[:5])
     born = arrays.select(splits, born._replace(kind=jnp.int32(Kind.TIMED), delay=0 * born.delay, stretch=0 * born.delay), born)
     event = arrays.select(exists, old_placed.event, born)
     within_cell = jnp.where(exists, lax.rem(old_placed.site, stride), (uniform[5] * stride).astype(jnp.int32))
@@ -139,19 +141,20 @@ def _reshaped(setting: Setting, old: Placed, placed: Placed, aims: Array, splits
         aim = proposals.aim_of(geometry, old, placed, aims, splits)
         new, log_ratio = proposals.reshape(geometry, setting.counts, old, uniform, normal, aim)
         site = jnp.clip(new.site, 0, CELLS * setting.scanner.stride - 1)
-        allowed = (site == new.site) & (arrays.at(setting.log_odds, site) > -jnp.inf)
-        return Placed(site, new.event), jnp.where(allowed, log_ratio, -jnp.inf)
+        log_ratio += arrays.at(setting.log_odds, site) - arrays.at(setting.log_odds, old.site)
+        return Placed(site, new.event), jnp.where(site == new.site, log_ratio, -jnp.inf)
 
     return arrays.when(setting.reshapes, propose, (old, jnp.zeros((), uniform.dtype)))
 
 
 def _log_cell_odds(rules: Rules, setting: Setting, sites: Array, reshaped: Placed, kind: Array) -> Array:
     """The prior of the placed event in each cell, beside the reshaped one."""
-    beside = setting.reshapes & (jnp.abs(sites - reshaped.site) < rules.min_distance)
+    distance = jnp.abs(sites - reshaped.site)
+    beside = jnp.where(setting.reshapes, arrays.take(setting.potential, distance), 0)
     # Its kind is proposed as if the reshaped event were not there.
     both = setting.counts + population.counted(reshaped.event.kind, setting.counts.dtype)
-    log_share = population.log_kind_prior(both, kind) - population.log_kind_prior(setting.counts, kind)
-    log_odds = jnp.where(beside, -jnp.inf, arrays.take(setting.log_odds, sites) + log_share)
+    log_share = population.log_kind_prior(both, setting.rigid, kind) - population.log_kind_prior(setting.counts, setting.rigid, kind)
+    log_odds = arrays.take(setting.log_odds, sites) + log_share - beside
     return jnp.where(jnp.arange(CELLS + 1) == NOWHERE, 0, log_odds)
 
 

@@ -9,18 +9,19 @@ from jbg._numerics import arrays
 from jbg.deconvolution import echoes, model
 from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
+_FORBIDDEN = 1e12  # finite, so that events which a change of the wavelet has left too close can part
 _CANDIDATES = 16  # values of `spike_var` that one draw chooses among
 
 
-def kind_shares(counts: Array) -> Array:
+def kind_shares(counts: Array, rigid: Array) -> Array:
     """The chance of each `Kind` for one more event, given the counts of the others."""
     weights = counts + jnp.asarray(model.KIND_COUNTS, counts.dtype)
-    return weights / jnp.sum(weights)
+    return jnp.where(rigid, jnp.arange(len(Kind)) == Kind.ON_GRID, weights / jnp.sum(weights))
 
 
-def log_kind_prior(counts: Array, kind: Array) -> Array:
+def log_kind_prior(counts: Array, rigid: Array, kind: Array) -> Array:
     """The log of that chance for one kind, its looseness included."""
-    share = arrays.at(kind_shares(counts), jnp.minimum(kind, Kind.LOOSE))
+    share = arrays.at(kind_shares(counts, rigid), jnp.minimum(kind, Kind.LOOSE))
     return jnp.log(jnp.where(kind >= Kind.LOOSE, share / len(model.LOOSENESS), share))
 
 
@@ -42,6 +43,21 @@ def mean_rate(problem: Problem, state: State) -> Array:
 
 def site_count(problem: Problem) -> Array:
     return jnp.sum(problem.possible, dtype=problem.trace.dtype)
+
+
+def reach(rules: Rules, taps: int, sites: int) -> int:
+    """The greatest distance at which two events can repel each other."""
+    return min(max(rules.min_distance - 1, taps // 2), sites)
+
+
+def pair_potential(rules: Rules, state: State, length: int, reluctance: Array | float = 0.0) -> Array:
+    """What two events take from the log prior, for each distance between their sites from 0 on."""
+    geometry, taps = state.shapes.geometry, len(state.wavelet)
+    distance = jnp.arange(length, dtype=state.spike_var.dtype)
+    free = ~state.rigid & (distance <= taps // 2)
+    unresolved = free & (distance * geometry.frequency < model.CORE_TURN)
+    crowded = free & (distance <= model.CROWDING_SPACINGS * geometry.spacing)
+    return jnp.where(unresolved | (distance < rules.min_distance), _FORBIDDEN, crowded * (state.tuning.repulsion + reluctance))
 
 
 def log_stretch_prior(stretch: Array) -> Array:
@@ -70,14 +86,18 @@ def log_positive_factor(standardised: Array) -> Array:
     return jnp.log(float(np.sqrt(2 * np.pi)) * jnp.maximum(standardised, 0))
 
 
-def log_size_densities(rules: Rules, event: Event, spike_var: Array) -> Array:
+def log_size_weights(rigid: Array, dtype: jnp.dtype) -> Array:
+    return jnp.log(jnp.where(rigid, jnp.arange(len(model.SIZES)) == 0, jnp.asarray(model.SIZE_WEIGHTS, dtype)))
+
+
+def log_size_densities(rules: Rules, rigid: Array, event: Event, spike_var: Array) -> Array:
     """ln p(size, coefficients), less a constant, for each size on the first axis and each `spike_var` on the next."""
     dtype = spike_var.dtype
     unit = arrays.at(jnp.asarray(model.DEVIATIONS, dtype), event.kind)
     energy = jnp.sum(arrays.divide(event.coefficients, unit) ** 2)
     freedom = (echoes.mode_count(event.kind) + int(rules.positive)).astype(dtype)
-    sizes, weights = (jnp.asarray(values, dtype)[:, None] for values in (model.SIZES, model.SIZE_WEIGHTS))
-    return jnp.log(weights) - (freedom * (jnp.log(sizes) + jnp.log(spike_var)) + energy / sizes / spike_var) / 2
+    sizes = jnp.asarray(model.SIZES, dtype)[:, None]
+    return log_size_weights(rigid, dtype)[:, None] - (freedom * (jnp.log(sizes) + jnp.log(spike_var)) + energy / sizes / spike_var) / 2
 
 
 def log_variance_prior(variance: Array, prior: tuple[Array, Array], least: Array) -> Array:
@@ -102,7 +122,7 @@ def update(rules: Rules, problem: Problem, state: State, seed: Array, uniform: A
         return event._replace(kind=jnp.where(climbs, Kind.ON_GRID, event.kind))
 
     def add_event(_: Array, event: Event, total: Array) -> Array:
-        logs = log_size_densities(rules, heard(event), candidates)
+        logs = log_size_densities(rules, state.rigid, heard(event), candidates)
         top = jnp.max(logs, 0)
         summed = top + jnp.log(jnp.sum(jnp.exp(logs - top), 0))
         return total + (summed - summed[0])
@@ -112,7 +132,7 @@ def update(rules: Rules, problem: Problem, state: State, seed: Array, uniform: A
     spike_var = arrays.at(candidates, arrays.choose(chances, uniform[2]))
 
     def resize(site: Array, event: Event, sizes: Array) -> Array:
-        chances = arrays.softmax(log_size_densities(rules, heard(event), spike_var)[:, 0], greedy)
+        chances = arrays.softmax(log_size_densities(rules, state.rigid, heard(event), spike_var)[:, 0], greedy)
         return arrays.put(sizes, site, arrays.choose(chances, streams.uniform_at(seed, 1, site)))
 
     sizes = echoes.over_events(state, resize, state.events.size)

@@ -22,11 +22,11 @@ _BLIND_SHARE = 0.02
 # The chance that a reshaping tries each `Kind`, a row for each that it starts from. Near kinds are likelier to do.
 _KIND_STEPS = np.array(
     [
-        [0, 0.25, 0.25, 0.25, 0.25],
-        [0, 0.10, 0.70, 0.10, 0.10],
-        [0, 0.25, 0.20, 0.30, 0.25],
-        [0, 0.05, 0.20, 0.35, 0.40],
-        [0, 0.05, 0.15, 0.15, 0.65],
+        [1, 0, 0, 0, 0],
+        [0, 1, 0, 0, 0],
+        [0, 0, 0.35, 0.35, 0.30],
+        [0, 0, 0.20, 0.40, 0.40],
+        [0, 0, 0.15, 0.15, 0.70],
     ]
 )
 _SAME_LOOSENESS = 0.4  # the chance that an event which stays loose keeps its looseness
@@ -54,14 +54,14 @@ class Aim(NamedTuple):
     stretch: Array
 
 
-def new_event(counts: Array, uniform: Array) -> Event:
+def new_event(counts: Array, rigid: Array, uniform: Array) -> Event:
     """An event from the prior, but for its coefficients."""
-    kind = arrays.choose(population.kind_shares(counts), uniform[0])
+    kind = arrays.choose(population.kind_shares(counts, rigid), uniform[0])
     return Event(
         kind=kind + jnp.where(kind == Kind.LOOSE, uniform[4] * len(model.LOOSENESS), 0).astype(jnp.int32),
         delay=jnp.where(kind >= Kind.TIMED, uniform[1] - 0.5, 0),
         stretch=jnp.where(kind >= Kind.STRETCHED, population.draw_stretch(uniform[2]), 0),
-        size=arrays.choose(jnp.asarray(model.SIZE_WEIGHTS, uniform.dtype), uniform[3]),
+        size=jnp.where(rigid, 0, arrays.choose(jnp.asarray(model.SIZE_WEIGHTS, uniform.dtype), uniform[3])),
         coefficients=jnp.zeros(model.MODES, uniform.dtype),
     )
 
@@ -98,19 +98,18 @@ def scan(
 def reshape(geometry: Geometry, counts: Array, placed: Placed, uniform: Array, normal: Array, aim: Aim) -> tuple[Placed, Array]:
     """Another kind, time and stretch for an event; and the log ratio of their priors over their proposals.
 
-    A delay or stretch that the old kind lacks is drawn first, so that the step is a symmetric walk.
+    A stretch that the old kind lacks is drawn first, so that the step is a symmetric walk.
     """
     site, old = placed
     steps = jnp.asarray(_kind_steps(), uniform.dtype)
     kind = arrays.choose(arrays.at(steps, old.kind), uniform[0])
     kind = jnp.where(aim.splits & (old.kind > Kind.TIMED), Kind.TIMED, kind)
-    delay = jnp.where(old.kind >= Kind.TIMED, old.delay, jnp.where(aim.taken, 0, uniform[1] - 0.5))
     first_stretch = jnp.where(aim.taken, 0, _FIRST_STRETCH * normal[0] / normal[1])
     stretch = jnp.where(old.kind >= Kind.STRETCHED, old.stretch, first_stretch)
 
     least = jnp.where(kind == old.kind, math.log(_LEAST_STEP), math.log(_LEAST_STEP_WITH_KIND))
     walk = jnp.exp(least + (math.log(_MOST_STEP) - least) * uniform[2]) * normal[2:]
-    time = delay + jnp.where(aim.taken, aim.delay, walk[0] / geometry.frequency)
+    time = old.delay + jnp.where(aim.taken, aim.delay, walk[0] / geometry.frequency)
     stretches = (kind >= Kind.STRETCHED) | (old.kind >= Kind.STRETCHED)
     new_stretch = stretch + jnp.where(stretches, jnp.where(aim.taken, aim.stretch, walk[1] / geometry.stretch_gain), 0)
     whole = jnp.floor(time + 0.5)
@@ -118,7 +117,7 @@ def reshape(geometry: Geometry, counts: Array, placed: Placed, uniform: Array, n
     def log_weight(kind: Array, other: Array, stretch: Array) -> Array:
         unused = -jnp.log(math.pi * _FIRST_STRETCH * (1 + jnp.where(aim.taken, 1, stretch / _FIRST_STRETCH) ** 2))
         density = jnp.where(kind >= Kind.STRETCHED, population.log_stretch_prior(stretch), unused)
-        return population.log_kind_prior(counts, kind) + density + jnp.log(arrays.at(arrays.at(steps, kind), other))
+        return population.log_kind_prior(counts, kind == Kind.ON_GRID, kind) + density + jnp.log(arrays.at(arrays.at(steps, kind), other))
 
     new = old._replace(
         kind=kind,

@@ -36,16 +36,18 @@ class Stage(NamedTuple):
         climbs: Steps that then climb to a local maximum.
     """
 
+    rigid: Any = False
     events: Any = True
     cooling: Any = 1.4
     settling: Any = 10
     white: Any = 5
     held: Any = int(E("HELD",2))
+    reluctance: Any = _RELUCTANCE
     draws: Any = 0
     climbs: Any = 2
 
 
-NULL_MODEL = Stage(events=False, settling=4, white=0)
+NULL_MODEL = Stage(rigid=True, events=False, settling=4, white=0)
 
 
 def row_of(table: Sequence[Row], index: Array) -> Row:
@@ -92,7 +94,7 @@ def _run(rules: Rules, mode: Wavelet, keep: Keep | None, problem: Problem, seed:
             # Whatever heat is left when the annealing ends goes at once.
             cooling=jnp.where(run.settled < stage.settling - 1, cooling, jnp.inf),
             events=jnp.asarray(stage.events),
-            reluctance=_RELUCTANCE * jnp.maximum(1 - run.settled / (0.5 * stage.settling), 0).astype(cooling.dtype),
+            reluctance=(stage.reluctance * jnp.maximum(1 - run.settled / (0.5 * stage.settling), 0)).astype(cooling.dtype),
             bursts=(run.steps >= E("BS",3)) & stage.events,
             learns=(run.settled >= stage.held) | (run.steps >= E("HS",12)),
             coloured=run.settled >= stage.white,

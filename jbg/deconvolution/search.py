@@ -40,6 +40,7 @@ class Start(NamedTuple):
     delay: Any = 0.0
     phase: Any = 0.0
     width: Any = 1.0
+    switches: Any = False
     stage: Stage = Stage()
 
 
@@ -55,35 +56,35 @@ class Round(NamedTuple):
     fresh: bool = False
 
 
-_COLOURED = Stage(white=0)
+_RIGID = Stage(rigid=True, held=0)
 ROUNDS = (
     Round((Start(Source.BEST, stage=schedule.NULL_MODEL),)),
     Round(
         (
-            Start(Source.WINDOW, k=0),
-            Start(Source.WINDOW, k=0, stage=_COLOURED),
-            Start(Source.SPECTRUM),
-            Start(Source.WINDOW, k=1, width=0.4),
-            Start(Source.SPECTRUM, phase=0.5),
+            Start(Source.WINDOW, k=0, stage=_RIGID),
             Start(Source.SPECTRUM, width=0.3),
-            Start(Source.WINDOW, k=2),
-            Start(Source.WINDOW, k=1, stage=_COLOURED),
-            Start(Source.SPECTRUM, phase=0.25),
-            Start(Source.WINDOW, k=3),
-            Start(Source.SPECTRUM, phase=0.75),
-            Start(Source.WINDOW, k=2, stage=_COLOURED),
-            Start(Source.WINDOW, k=4),
+            Start(Source.WINDOW, k=0, stage=_RIGID._replace(white=0)),
+            Start(Source.WINDOW, k=1, stage=_RIGID),
+            Start(Source.WINDOW, k=0, width=0.5, stage=Stage(white=0)),
+            Start(Source.SPECTRUM, stage=_RIGID),
+            Start(Source.SPECTRUM, phase=0.5, stage=_RIGID),
+            Start(Source.WINDOW, k=2, stage=_RIGID),
+            Start(Source.WINDOW, k=1, width=0.4),
+            Start(Source.SPECTRUM, phase=0.25, stage=_RIGID),
+            Start(Source.WINDOW, k=3, stage=_RIGID._replace(white=0)),
+            Start(Source.SPECTRUM, phase=0.75, stage=_RIGID),
         ),
         patience=2,
         fresh=True,
     ),
     Round(
         (
+            Start(Source.BEST, switches=True),
             *(Start(Source.PRUNED, k=k) for k in (1, 2, 4, 32)),
             *(Start(Source.BEST, delay=delay) for delay in (1.0, -1.0, 0.5, -0.5)),
         ),
         laps=4,
-        patience=8,
+        patience=9,
     ),
     Round((Start(Source.BEST, stage=Stage(cooling=1.2, settling=60)),)),
 )
@@ -108,6 +109,7 @@ class _Run(NamedTuple):
     centred: Array
     innovations: Array
     coloured: Array
+    rigid: Array
 
 
 class _Search(NamedTuple):
@@ -126,22 +128,23 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
 
     def attempt(search: _Search) -> _Search:
         start = _next_start(search, effort)
-        state = chain.init(problem, _first_wavelet(rules, start, search))
+        state = chain.init(problem, _first_wavelet(rules, start, search), start.stage.rigid)
         state, _ = schedule.run(rules, Wavelet.MAXIMISE, problem, streams.fold_in(seed, search.runs), state, start.stage)
         simplified, cost = occam.simplified(state.wavelet, toeplitz.matrix(single_kernel(wavelet.information)(state)))
         run = _Run(
-            evidence=single_kernel(partial(density.log_evidence, rules))(problem, state) - cost,
+            evidence=single_kernel(partial(density.appraise, rules))(problem, state).log_evidence - cost,
             wavelet=state.wavelet,
             simplified=simplified,
             amplitudes=population.amplitudes(state),
             centred=noise.centred(problem, state),
             innovations=problem.seen.ravel() * noise.innovations(problem, state),
             coloured=start.stage.white == 0,
+            rigid=state.rigid,
         )
         return _after(search, start, run, effort)
 
     impulse, samples, zero = jnp.eye(taps, dtype=dtype)[0], problem.trace.ravel(), jnp.int32(0)
-    none = _Run(jnp.array(-jnp.inf, dtype), impulse, impulse, jnp.zeros(len(problem.possible), dtype), samples, samples, jnp.array(False))
+    none = _Run(jnp.array(-jnp.inf, dtype), impulse, impulse, jnp.zeros(len(problem.possible), dtype), samples, samples, jnp.array(False), jnp.array(False))
     first = _Search(round=zero, runs=zero, tried=zero, confirmed=zero, votes=zero, best=none, null=none)
     search = lax.while_loop(lambda search: search.round < len(ROUNDS), attempt, first)
     status = _outcomes.first_status(
@@ -163,11 +166,12 @@ def _next_start(search: _Search, effort: Array) -> Start:
     start = schedule.row_of([start for row in ROUNDS for start in row.starts], earlier + place)
     lap = jnp.where(now.fresh, lap, 0)
     # A round of one run spends more effort on that run, and a variation starts its noise as the best run did.
+    start = start._replace(stage=start.stage._replace(held=jnp.where(now.fresh, start.stage.held, jnp.where(search.best.rigid & ~start.switches, 0, start.stage.held))))
     stage = schedule.with_effort(start.stage, jnp.where(now.starts == 1, effort, 1))
     return start._replace(
         k=start.k + _WINDOWS_A_LAP * lap,
         phase=start.phase + jnp.where(start.source == Source.SPECTRUM, _PHASE_A_LAP * lap, 0),
-        stage=stage._replace(white=jnp.where(~now.fresh & search.best.coloured, 0, stage.white)),
+        stage=stage._replace(white=jnp.where(~now.fresh & search.best.coloured, 0, stage.white), rigid=jnp.where(now.fresh | ~stage.events, stage.rigid, search.best.rigid ^ start.switches)),
     )
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._backend import streams
+from jbg._backend.listing import listing
 from jbg._numerics import arrays, regression
 from jbg.deconvolution import levels, echoes, model, moves, noise, population, window
 from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Problem, Rules, State
@@ -20,7 +21,6 @@ _CELL_TURN = 0.7  # provided that the whitened wavelet turns by no more radians 
 _PLACINGS_AN_EVENT = 1.0  # in a sweep, besides one for each window
 _RIGID_RESHAPINGS, _FREE_RESHAPINGS = E("RR",1.), E("FR",3.)  # as a multiple of the placings, if no event or each is off the grid
 _SPLIT_SHARE = 0.5  # of the reshapings, which also place an event
-_CROWDING_SPACINGS = E("CR",8)
 _LANES = 8  # Vectors of a multiple of this length leave a CPU no remainder to loop over.
 _FIRST_MOVE = 2  # The steps of the seed's stream before this one serve the other parts of the model.
 
@@ -58,22 +58,20 @@ def sweep(
     taps, sites, dtype = len(state.wavelet), len(problem.possible), errors.dtype
     width = window_sites(taps)
     samples = -(-(width + echoes.span(taps) + MOST_ORDER) // _LANES) * _LANES
-    reach = min(rules.min_distance - 1, sites)  # of an event outside the window into it
+    reach = population.reach(rules, taps, sites)  # of an event outside the window into it
     whole = medium_of(problem, state, jnp.maximum(state.noise.variance, state.tuning.hot_var))
     residual = arrays.pad(whole.roots * echoes.by_span(errors, taps, MOST_ORDER), width, width + _LANES)
     whole = whole._replace(seen=arrays.pad(whole.seen, width, width + _LANES), roots=arrays.pad(whole.roots, width, width + _LANES))
     possible = arrays.pad(problem.possible, width, width)
     site_count = population.site_count(problem)
 
-    half = echoes.span(taps) // 2
-    crowding_reach = jnp.minimum(_CROWDING_SPACINGS * state.shapes.geometry.spacing, half).astype(jnp.int32)
-    mark = (jnp.abs(jnp.arange(-half, half + 1, dtype=jnp.int32)) <= crowding_reach).astype(jnp.int32)
-    crowding = echoes.over_events(state, lambda site, _, total: arrays.add_at(total, site + width, mark), jnp.zeros(sites + 2 * (width + half), jnp.int32))
+    potential = population.pair_potential(rules, state, width + reach + 1, reluctance)
+    both_ways = jnp.concatenate([potential[:0:-1], potential])
     scanner = _scanner(state, width, samples)
     active = CELLS * scanner.stride
     first = width - (uniform[0] * active).astype(jnp.int32)
     windows = lax.div(width + sites - first + active - 1, active)
-    placings, visits = _visits(state, active, uniform[1:3])
+    placings, visits = _visits(state, scanner.stride, uniform[1:3])
 
     def move(number: Array, start: Array, places_only: Array, now: _Sweep) -> _Sweep:
         uniform, normal = streams.draws(seed, number, (window.COLUMNS + 4,), dtype)
@@ -87,19 +85,24 @@ def sweep(
         # The placed and the reshaped event are taken away, to be judged anew.
         movable = jnp.where(filled, picked, -1 - reach)[: window.FIRST_NEIGHBOUR, None]
         staying = (near != Kind.NONE) & jnp.all(jnp.arange(-reach, width + reach, dtype=jnp.int32) != movable, 0)
-        blocked = arrays.moving_sum(staying.astype(jnp.int32), reach)[reach : reach + width] > 0
+        others = listing(staying)
+
+        def add_potential(index: Array, total: Array) -> Array:
+            return total + arrays.cut(both_ways, width + 2 * reach - arrays.at(others.places, index), width)
+
+        crowding = lax.fori_loop(jnp.int32(0), others.count, add_potential, jnp.zeros(width, dtype))
         counts = now.counts - _movable_counts(slots, dtype)
         rest = jnp.sum(kinds != Kind.NONE, dtype=dtype) - filled[PLACED]
         log_odds = population.log_odds(problem.priors.rate, jnp.sum(counts) + filled[RESHAPED], site_count)
         # An event is picked from one more than its absence is, and has a cell's sites to choose from.
         log_odds += jnp.log(jnp.where(greedy, 1, scanner.stride * (rest + 1) / (rest + 2)))
-        own = filled[PLACED] & (jnp.abs(jnp.arange(width, dtype=jnp.int32) - picked[PLACED]) <= crowding_reach)
-        log_odds -= reluctance * (arrays.cut(crowding, start + half, width) > own)
         setting = moves.Setting(
             medium=whole._replace(seen=arrays.cut(whole.seen, start, samples), roots=arrays.cut(whole.roots, start, samples)),
             scanner=scanner,
             counts=counts,
-            log_odds=jnp.where(arrays.cut(possible, start, width) & ~blocked, log_odds, -jnp.inf),
+            log_odds=jnp.where(arrays.cut(possible, start, width), log_odds - crowding, -jnp.inf),
+            rigid=state.rigid,
+            potential=potential,
             places=places,
             reshapes=filled[RESHAPED],
             climbs=climbs,
@@ -142,10 +145,10 @@ def _scanner(state: State, width: int, samples: int) -> Scanner:
     return Scanner(rows, rows**2, stride)
 
 
-def _visits(state: State, active: Array, uniform: Array) -> tuple[Array, Array]:
+def _visits(state: State, stride: Array, uniform: Array) -> tuple[Array, Array]:
     """How many moves in each window only place an event, and how many there are in all. Fractions round at random."""
-    placings = 1 + _PLACINGS_AN_EVENT * state.tuning.rate * active
-    reshapings = placings * (_RIGID_RESHAPINGS + (_FREE_RESHAPINGS - _RIGID_RESHAPINGS) * state.tuning.free_share)
+    placings = 1 + _PLACINGS_AN_EVENT * state.tuning.rate * CELLS * stride
+    reshapings = placings * jnp.where(state.rigid, stride > 1, _RIGID_RESHAPINGS + (_FREE_RESHAPINGS - _RIGID_RESHAPINGS) * state.tuning.loose_share)
     placings, reshapings = (jnp.stack([placings, reshapings]) + uniform).astype(jnp.int32)
     return placings, placings + reshapings
 
