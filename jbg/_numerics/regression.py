@@ -1,7 +1,7 @@
 """Bayesian linear regression, a column at a time, with unit noise and standard normal coefficients.
 
 Each column is extended by a row for its coefficient's prior, and made orthogonal to those before it by modified
-Gram-Schmidt. No square is formed, so float32 resolves a signal 10⁴ times the noise. To take columns back, `rewind`.
+Gram-Schmidt. No square is formed, so float32 resolves a signal 10⁴ times the noise.
 """
 
 from typing import NamedTuple
@@ -55,11 +55,6 @@ def add(regression: Regression, column: Array) -> Regression:
         residual=residual - arrays.matmul(column, residual) * column,
         log_volume=log_volume - jnp.log(energy) / 2,
     )
-
-
-def rewind(regression: Regression, earlier: Regression) -> Regression:
-    """An earlier regression in the later one's workspace, so that XLA keeps no copy of it."""
-    return earlier._replace(basis=regression.basis)
 
 
 def log_evidence(regression: Regression) -> Array:

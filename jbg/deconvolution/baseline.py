@@ -40,17 +40,33 @@ class _Step(NamedTuple):
     deviation: Array
 
 
+def block_length(taps: int) -> int:
+    """Samples between knots: at least a wavelet, so that drift cannot pass for an echo."""
+    return max(taps, model.LEAST_KNOT_SPACING)
+
+
+def tangents_of(knots: Array, length: int, taps: int) -> Array:
+    """The level and the slope at each sample, with the rows end to end."""
+    block = block_length(taps)
+    slope = jnp.diff(knots)[..., None] / block
+    level = knots[:, :-1, None] + slope * jnp.arange(block, dtype=knots.dtype)
+    return jnp.stack(jnp.broadcast_arrays(level, slope)).reshape(2, len(knots), -1)[..., :length].reshape(2, -1)
+
+
 def knot_count(length: int, taps: int) -> int:
-    return -(-length // noise.block_length(taps)) + 1
+    return -(-length // block_length(taps)) + 1
 
 
-def draw(problem: Problem, state: State, uniform: Array, normal: Array, greedy: Array, drifts: Array) -> Baseline:
-    """Draw the drift variance with the knots integrated out, and then the knots, from a normal for each."""
+def draw(problem: Problem, state: State, whitened: Array, uniform: Array, normal: Array, greedy: Array, drifts: Array) -> Baseline:
+    """Draw the drift variance with the knots integrated out, and then the knots, from a normal for each.
+
+    `whitened` is the data less the echoes, through the whitener.
+    """
     # Measured from their mean, so that no sum is large where the noise is small.
     offset = jnp.mean(state.baseline.knots, 1, keepdims=True)
     zeros = jnp.zeros((len(offset), len(model.DRIFT_VARS)), offset.dtype)
     first = _Belief(zeros - offset, zeros + problem.priors.offset_var, zeros, zeros)
-    last, steps = lax.scan(_filter, first, _blocks(problem, state, offset))
+    last, steps = lax.scan(_filter, first, _blocks(problem, state, whitened, offset))
 
     evidence = jnp.sum(last.log_evidence + last.log_volume, 0) + jnp.log(jnp.asarray(model.DRIFT_WEIGHTS, offset.dtype))
     drift = jnp.where(drifts, arrays.choose(arrays.softmax(evidence, greedy), uniform), 0)
@@ -65,23 +81,25 @@ def draw(problem: Problem, state: State, uniform: Array, normal: Array, greedy: 
 
     end = last.mean + jnp.sqrt(last.variance) * normal[-1]
     _, knots = lax.scan(step_back, end, (steps, normal[:-1]), reverse=True)
-    return Baseline(offset + jnp.vstack([knots, end]).T, drift, jnp.sum(last.log_volume))
+    knots = offset + jnp.vstack([knots, end]).T
+    return Baseline(knots, drift, jnp.sum(last.log_volume), tangents_of(knots, problem.trace.shape[1], len(state.wavelet)))
 
 
-def _blocks(problem: Problem, state: State, offset: Array) -> _Block:
+def _blocks(problem: Problem, state: State, whitened: Array, offset: Array) -> _Block:
     """The sums, shaped (block, row, 1)."""
     rows, length = problem.trace.shape
-    block, whitener = noise.block_length(len(state.wavelet)), state.noise.whitener
+    block = block_length(len(state.wavelet))
 
     def in_blocks(values: Array) -> Array:
         return arrays.pad(values.reshape(rows, length), 0, -length % block, 1).reshape(rows, -1, block)
 
-    level, slope = map(in_blocks, noise.baseline_gains(problem, whitener))
+    level, slope = map(in_blocks, state.noise.gains)
     step = (level * jnp.arange(block, dtype=offset.dtype) + slope) / block
-    data = in_blocks(noise.whiten(noise.without_echoes(problem, state), whitener)) - offset[..., None] * level
-    precision = in_blocks(levels.weights(state) / state.noise.variance)
-    pairs = _Block((level, level), (level, step), (step, step), (level, data), (step, data))
-    return _Block(*(jnp.sum(precision * left * right, 2).T[..., None] for left, right in pairs))
+    data = in_blocks(whitened) - offset[..., None] * level
+    precision = in_blocks(state.noise.weights / state.noise.variance)
+    products = precision * jnp.stack(_Block(level * level, level * step, step * step, level * data, step * data))
+    sums = arrays.matmul(products.reshape(-1, block), jnp.ones(block, offset.dtype))
+    return _Block(*sums.reshape(len(products), rows, -1).swapaxes(1, 2)[..., None])
 
 
 def _filter(belief: _Belief, block: _Block) -> tuple[_Belief, _Step]:

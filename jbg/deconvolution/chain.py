@@ -35,110 +35,170 @@ class Phase(IntEnum):
 
 
 class Control(NamedTuple):
-    """What a schedule tells one step.
+    """What a schedule tells one step. The default samples every part.
 
     Attributes:
         cooling: The factor by which the events' signal-to-noise ratio may grow.
-        events: Whether to move the events.
-        coloured: Whether to draw the noise's colour.
+        reluctance: What is added to the repulsion of free events.
+        drifts: Whether a new baseline may drift.
+        baseline, colour, levels, events, wavelet: Whether to update that part.
     """
 
     phase: Any = Phase.SAMPLE
     cooling: Any = 1.0
-    events: Any = True
-    coloured: Any = True
     reluctance: Any = 0.0
-    bursts: Any = True
-    learns: Any = True
+    drifts: Any = True
+    baseline: Any = True
+    colour: Any = True
+    levels: Any = True
+    events: Any = True
+    wavelet: Any = True
+
+
+class _Dice(NamedTuple):
+    """A step's uniforms and normals, but for those of its moves."""
+
+    drift: Array
+    knots: Array
+    order: Array
+    colour: Array
+    parity: Array
+    levels: Array
+    variance: tuple[Array, Array]
+    sweep: Array
+    spike_var: Array
 
 
 def problem_of(observed: Observed, taps: int, priors: Priors) -> Problem:
     """The problem of cleaned rows, for a wavelet of this length."""
     trace, seen = observed
-    reached = arrays.back_project(seen.ravel(), jnp.ones(taps, trace.dtype))
-    priors = jax.tree.map(lambda value: jnp.asarray(value, trace.dtype), priors)
-    return Problem(trace, seen, reached > 0, priors, model.LEAST_NOISE * jnp.max(trace**2))
+    possible = arrays.back_project(seen.ravel(), jnp.ones(taps, trace.dtype)) > 0
+    return Problem(
+        trace=trace,
+        seen=seen,
+        possible=possible,
+        sample_count=jnp.sum(seen),
+        site_count=jnp.sum(possible, dtype=trace.dtype),
+        priors=jax.tree.map(lambda value: jnp.asarray(value, trace.dtype), priors),
+        least_noise_var=model.LEAST_NOISE * jnp.max(trace**2),
+    )
 
 
-def init(problem: Problem, taps: Array, rigid: Array) -> State:
+def init(problem: Problem, taps: Array, rigid: Array | bool) -> State:
     """No events, and all of the trace white noise. `taps` is a wavelet of unit energy."""
     rows, length = problem.trace.shape
-    sites, dtype = len(problem.possible), taps.dtype
+    sites, dtype, seen = len(problem.possible), taps.dtype, problem.seen.ravel()
     zero, at_sites, indices = jnp.zeros((), dtype), jnp.zeros(sites, dtype), jnp.zeros(sites, jnp.int32)
-    power = jnp.sum(problem.trace**2) / jnp.sum(problem.seen)
+    power = jnp.sum(problem.trace**2) / problem.sample_count
     return State(
         rigid=jnp.asarray(rigid),
         events=Event(indices, at_sites, at_sites, indices, jnp.zeros((sites, model.MODES), dtype)),
-        spike_var=10 * power,
+        spike_var=model.LEAST_SNR * power,
         wavelet=taps,
         shapes=echoes.shapes_of(taps, echoes.geometry_of(taps)),
-        noise=Noise(jnp.eye(MOST_ORDER + 1, dtype=dtype)[0], order=jnp.int32(0), variance=power, levels=jnp.zeros(levels.block_count(rows * length), jnp.int32), log_volume=zero),
-        baseline=Baseline(jnp.zeros((rows, baseline.knot_count(length, len(taps))), dtype), jnp.int32(0), zero),
+        noise=Noise(
+            whitener=jnp.eye(MOST_ORDER + 1, dtype=dtype)[0],
+            order=jnp.int32(0),
+            variance=power,
+            levels=jnp.zeros(levels.block_count(len(seen)), jnp.int32),
+            log_volume=zero,
+            gains=jnp.stack([seen, jnp.zeros_like(seen)]),
+            weights=seen,
+        ),
+        baseline=Baseline(
+            knots=jnp.zeros((rows, baseline.knot_count(length, len(taps))), dtype),
+            drift=jnp.int32(0),
+            log_volume=zero,
+            tangents=jnp.zeros((2, len(seen)), dtype),
+        ),
         tuning=Tuning(
-            weights=problem.seen.ravel(),
-            least_spike_var=10 * power,
+            weights=seen,
+            least_spike_var=model.LEAST_SNR * power,
+            repulsion=zero,
             hot_var=power,
-            snr=zero + 10,
+            snr=zero + model.LEAST_SNR,
             rate=zero,
             loose_share=zero,
-            repulsion=zero,
         ),
         listed=Listing(indices, jnp.int32(0)),
         counts=jnp.zeros(len(Kind), dtype),
-        echoes=jnp.zeros(rows * length, dtype),
+        echoes=jnp.zeros_like(seen),
     )
 
 
 def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: State, control: Control) -> State:
     """Update each part of the state in turn: the baseline, the noise, the events, their sizes and the wavelet."""
-    uniform, normal = streams.draws(seed, 0, (_SCALAR_DRAWS + max(state.baseline.knots.size, len(state.noise.levels)),), state.wavelet.dtype)
-    state, errors = single_kernel(_update_noise)(problem, state, control, uniform, normal)
+    dice = _roll(seed, state)
+    state, errors = single_kernel(_update_noise)(problem, state, control, dice)
 
     def update_events(state: State) -> State:
-        state = single_kernel(partial(_update_events, rules))(problem, state, errors, seed, control, uniform[4:10])
+        state, left = single_kernel(partial(_update_events, rules))(problem, state, errors, seed, control, dice)
         if mode == Wavelet.MAXIMISE:
-            return arrays.when(control.learns, lambda state: wavelet.improve(problem, state, shrinks=control.phase == Phase.ANNEAL), state)
+            shrinks = control.phase == Phase.ANNEAL
+            state = arrays.when(control.wavelet, lambda state: wavelet.improve(problem, state, left, shrinks), state)
         if mode == Wavelet.DRAW:
-            return wavelet.draw(problem, state, jax.random.wrap_key_data(streams.fold_in(seed, 0), impl="threefry2x32"))
-        return state
+            key = jax.random.wrap_key_data(streams.fold_in(seed, 0), impl="threefry2x32")
+            state = arrays.when(control.wavelet, lambda state: wavelet.draw(problem, state, left, key), state)
+        return state._replace(echoes=single_kernel(echoes.synthesise)(state, state.shapes))
 
     return arrays.when(control.events, update_events, state)
 
 
-_SCALAR_DRAWS = MOST_ORDER + 2
+def _roll(seed: Array, state: State) -> _Dice:
+    knots, blocks, scalars = state.baseline.knots, len(state.noise.levels), max(MOST_ORDER + 1, 10)
+    uniform, normal = streams.draws(seed, 0, (scalars + max(knots.size, blocks),), knots.dtype)
+    return _Dice(
+        drift=uniform[0],
+        knots=normal[scalars:][: knots.size].reshape(knots.shape),
+        order=uniform[1],
+        colour=normal[:MOST_ORDER],
+        parity=uniform[2],
+        levels=uniform[scalars:][:blocks],
+        variance=(uniform[3], normal[MOST_ORDER]),
+        sweep=uniform[4:7],
+        spike_var=uniform[7:10],
+    )
 
 
-def _update_noise(problem: Problem, state: State, control: Control, uniform: Array, normal: Array) -> tuple[State, Array]:
+def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice) -> tuple[State, Array]:
     """The state with a new baseline, noise and tuning; and its innovations."""
     greedy = control.phase == Phase.CLIMB
-    knot_normals = normal[_SCALAR_DRAWS:][: state.baseline.knots.size].reshape(state.baseline.knots.shape)
-    state = state._replace(baseline=baseline.draw(problem, state, uniform[0], knot_normals, greedy, control.coloured))
 
     def recolour(_: Noise) -> Noise:
-        return noise.draw_colour(problem, state, uniform[1], normal[:MOST_ORDER], greedy)
+        return noise.draw_colour(problem, state, dice.order, dice.colour, greedy)
 
-    state = state._replace(noise=arrays.when(control.coloured, recolour, state.noise))
-    errors = noise.innovations(problem, state)
+    state = state._replace(noise=arrays.when(control.colour, recolour, state.noise))
+    whitened = noise.whiten(noise.without_echoes(problem, state), state.noise.whitener)
 
-    def relevel(old: Array) -> Array:
-        return levels.draw(problem, state, errors, uniform[3], uniform[_SCALAR_DRAWS:][: len(old)], greedy)
+    def redraw_baseline(_: Baseline) -> Baseline:
+        return baseline.draw(problem, state, whitened, dice.drift, dice.knots, greedy, control.drifts)
 
-    state = state._replace(noise=state.noise._replace(levels=arrays.when(control.bursts & ~state.rigid, relevel, state.noise.levels)))
-    variance = noise.draw_variance(problem, state, errors, uniform[2], normal[MOST_ORDER], greedy)
-    state = state._replace(noise=state.noise._replace(variance=variance))
-    adapt = control.phase != Phase.SAMPLE
-    tuning = arrays.when(adapt, lambda _: _adapted(problem, state, errors, control), state.tuning)
+    state = state._replace(baseline=arrays.when(control.baseline, redraw_baseline, state.baseline))
+    errors = noise.less_baseline(state, whitened)
+
+    def relevel(_: Array) -> Array:
+        return levels.draw(problem, state, errors, dice.parity, dice.levels, greedy)
+
+    new_levels = arrays.when(control.levels & ~state.rigid, relevel, state.noise.levels)
+    tuning = arrays.when(control.phase != Phase.SAMPLE, lambda _: _reweighted(problem, state, errors), state.tuning)
+    state = state._replace(tuning=tuning, noise=state.noise._replace(levels=new_levels, weights=levels.weights(tuning.weights, new_levels)))
+    state = state._replace(noise=state.noise._replace(variance=noise.draw_variance(problem, state, errors, *dice.variance, greedy)))
+    tuning = arrays.when(control.phase != Phase.SAMPLE, lambda _: _cooled(problem, state, control.cooling), state.tuning)
     return state._replace(tuning=tuning, spike_var=jnp.maximum(state.spike_var, tuning.least_spike_var)), errors
 
 
-def _adapted(problem: Problem, state: State, errors: Array, control: Control) -> Tuning:
-    gain = jnp.sum(noise.whiten(arrays.pad(state.wavelet, 0, MOST_ORDER), state.noise.whitener) ** 2)
+def _reweighted(problem: Problem, state: State, errors: Array) -> Tuning:
+    return state.tuning._replace(weights=noise.weights_for(problem, state, errors))
+
+
+def _cooled(problem: Problem, state: State, cooling: Array) -> Tuning:
+    whitened, amplitudes = noise.whitened_wavelet(state), population.amplitudes(state)
+    gain = arrays.matmul(whitened, whitened)
     least_spike_var = model.LEAST_SNR * state.noise.variance / gain
-    count = jnp.sum(state.counts)
-    energy = gain * jnp.maximum(jnp.sum(population.amplitudes(state) ** 2) / jnp.maximum(count, 1), least_spike_var)
-    snr = jnp.minimum(energy / state.noise.variance, state.tuning.snr * control.cooling)
+    mean_square = arrays.matmul(amplitudes, amplitudes) / jnp.maximum(jnp.sum(state.counts), 1)
+    energy = gain * jnp.maximum(mean_square, least_spike_var)
+    snr = jnp.minimum(energy / state.noise.variance, state.tuning.snr * cooling)
     return state.tuning._replace(
-        weights=noise.weights_for(problem, state, errors),
         least_spike_var=least_spike_var,
         hot_var=jnp.where(snr < energy / state.noise.variance, energy / snr, 0),
         snr=snr,
@@ -147,11 +207,10 @@ def _adapted(problem: Problem, state: State, errors: Array, control: Control) ->
     )
 
 
-def _update_events(
-    rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, control: Control, uniform: Array
-) -> State:
-    climbs, greedy = control.phase != Phase.SAMPLE, control.phase == Phase.CLIMB
-    events, counts = sweep.sweep(rules, problem, state, errors, seed, uniform[:3], climbs, greedy, control.reluctance)
+def _update_events(rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, control: Control, dice: _Dice) -> tuple[State, Array]:
+    """The state with new events and sizes, but not yet their echoes; and the innovations that they leave."""
+    greedy = control.phase == Phase.CLIMB
+    manner = sweep.Manner(anneals=control.phase != Phase.SAMPLE, greedy=greedy, reluctance=control.reluctance)
+    events, counts, errors = sweep.sweep(rules, problem, state, errors, seed, dice.sweep, manner)
     state = state._replace(events=events, counts=counts, listed=listing(events.kind != Kind.NONE))
-    state = population.update(rules, problem, state, seed, uniform[3:], control.phase == Phase.ANNEAL, greedy)
-    return state._replace(echoes=echoes.synthesise(state, state.shapes))
+    return population.update(rules, problem, state, seed, dice.spike_var, control.phase == Phase.ANNEAL, greedy), errors

@@ -36,7 +36,7 @@ def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
 
 
 def log_likelihood(problem: Problem, state: State) -> Array:
-    precision = levels.weights(state) / state.noise.variance
+    precision = state.noise.weights / state.noise.variance
     squares = precision * noise.innovations(problem, state) ** 2
     return jnp.sum(arrays.times_log(problem.seen.ravel(), precision / math.tau) - squares) / 2
 
@@ -56,7 +56,7 @@ class Appraisal(NamedTuple):
 
 
 def appraise(rules: Rules, problem: Problem, state: State) -> Appraisal:
-    medium = sweep.medium_of(problem, state, state.noise.variance)
+    medium = window.medium_of(problem, state, state.noise.variance)
     samples = echoes.span(len(state.wavelet)) + model.MOST_ORDER
     workspace = regression.workspace(samples, model.MODES, state.spike_var.dtype)
     # The slopes carry the uncertainty of the time and the stretch, so these can vary as far as the slopes reach.
@@ -66,7 +66,7 @@ def appraise(rules: Rules, problem: Problem, state: State) -> Appraisal:
     first = jnp.int32(0)
 
     def add_event(site: Array, event: Event, totals: Appraisal) -> Appraisal:
-        near = medium._replace(seen=arrays.cut(medium.seen, site, samples), roots=arrays.cut(medium.roots, site, samples))
+        near = window.cut(medium, site, samples)
         alone = regression.start(workspace, window.whitened(near, first, echoes.echo(state.shapes, event)))
 
         def fit_as(_: None, kind: Array) -> tuple[None, tuple[Array, Array]]:
@@ -101,7 +101,7 @@ def _zero(state: State) -> Array:
 def _log_count_prior(problem: Problem, state: State) -> Array:
     """The sites and the kinds, with the rate and the shares integrated out, over the prior of no event at all."""
     events, gaps = problem.priors.rate
-    count, room = jnp.sum(state.counts), population.site_count(problem) + gaps
+    count, room = jnp.sum(state.counts), problem.site_count + gaps
     weights = jnp.asarray(model.KIND_COUNTS[Kind.TIMED :], count.dtype)
     starts = jnp.append(weights, jnp.stack([events, jnp.sum(weights)]))
     steps = jnp.append(state.counts[Kind.TIMED :], jnp.stack([count, jnp.sum(state.counts[Kind.TIMED :])]))

@@ -16,10 +16,9 @@ def block_count(samples: int) -> int:
     return -(-samples // LEVEL_BLOCK)
 
 
-def weights(state: State) -> Array:
-    """Each innovation's relative precision."""
-    plain = state.tuning.weights
-    precisions = arrays.take(jnp.asarray(1 / LEVELS, plain.dtype), state.noise.levels)
+def weights(plain: Array, levels: Array) -> Array:
+    """Each innovation's relative precision, from what it would be at the lowest level."""
+    precisions = arrays.take(jnp.asarray(1 / LEVELS, plain.dtype), levels)
     return plain * jnp.repeat(precisions, LEVEL_BLOCK)[: len(plain)]
 
 

@@ -56,9 +56,9 @@ SIZE_WEIGHTS = np.array([1, *E("TW",.02) * SIZES[:-1] ** -E("TE",.5)])
 SIZE_WEIGHTS /= SIZE_WEIGHTS.sum()
 # The least ratio of a typical event's energy to the noise variance. A haze of fainter ones would be noise.
 import os
-LEAST_SNR = float(os.environ.get("LS",10))
+LEAST_SNR = 10.0
 
-MOST_ORDER = int(os.environ.get("MO",8))  # of the autoregression
+MOST_ORDER = 8  # of the autoregression
 ORDER_COST = 1.0  # what each order takes from the log prior
 LEAST_NOISE = 1e-8  # as a share of the largest squared sample: interpolation is no more exact than that
 
@@ -67,6 +67,7 @@ LEVEL_BLOCK = 8
 LEVELS = 4.0 ** np.arange(8)
 BURST_RATE = 2e-3  # the chance that a block leaves the lowest level
 
+LEAST_KNOT_SPACING = 16  # samples, however short the wavelet
 # The variances that the baseline's step from knot to knot may have, and their prior. Most traces do not drift.
 DRIFT_VARS = np.array([0, *np.logspace(-7.5, 0, 7)])
 DRIFT_WEIGHTS = np.array([0.93, *[0.01] * 7])
@@ -118,6 +119,8 @@ class Problem(NamedTuple):
     trace: Array
     seen: Array
     possible: Array
+    sample_count: Array
+    site_count: Array
     priors: Priors
     least_noise_var: Array
 
@@ -170,6 +173,8 @@ class Noise(NamedTuple):
         variance: That of the innovations, at the lowest level.
         levels: For each block, an index into `LEVELS`.
         log_volume: The posterior volume of the coefficients, as in `Regression`.
+        gains: What a unit of the baseline's level, and of its slope, adds to each innovation. From the whitener.
+        weights: Each innovation's relative precision. From the levels and the tuning's weights.
     """
 
     whitener: Array
@@ -177,6 +182,8 @@ class Noise(NamedTuple):
     variance: Array
     levels: Array
     log_volume: Array
+    gains: Array
+    weights: Array
 
 
 class Baseline(NamedTuple):
@@ -186,11 +193,13 @@ class Baseline(NamedTuple):
         knots: A row of levels for each row of data.
         drift: An index into `DRIFT_VARS`.
         log_volume: The posterior volume of the knots, as in `Regression`.
+        tangents: Its level and its slope at each sample. From the knots.
     """
 
     knots: Array
     drift: Array
     log_volume: Array
+    tangents: Array
 
 
 class Tuning(NamedTuple):

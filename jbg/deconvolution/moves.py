@@ -13,9 +13,9 @@ from jax import Array, lax
 from jbg._numerics import arrays, regression
 from jbg._numerics.regression import Regression
 from jbg.deconvolution import model, population, proposals, window
-from jbg.deconvolution.model import Kind, Rules
+from jbg.deconvolution.model import Event, Kind, Rules
 from jbg.deconvolution.proposals import CELLS, NOWHERE, Scanner
-from jbg.deconvolution.window import FIRST_NEIGHBOUR, PLACED, RESHAPED, Medium, Placed
+from jbg.deconvolution.window import PLACED, RESHAPED, SLOTS, Medium, Placed
 
 _AIMED_SHARE = 0.7  # of the reshapings while annealing
 
@@ -25,142 +25,187 @@ class Setting(NamedTuple):
 
     Attributes:
         counts: The whole trace's number of each kind, without the placed and the reshaped event.
-        log_odds: For each site, the prior of the placed event being in that cell over its not being there at all;
-            −∞ where the events that stay allow no other.
+        log_odds: For each site, the prior of the placed event being in that cell over its not being there at all,
+            beside the events that stay.
+        potential: What the placed and the reshaped event take from the log prior, for each distance between them.
         places, reshapes: What the move is to try.
-        climbs: The chain is annealing, so the move need not be reversible.
+        anneals: The move need not be reversible.
         greedy: Take only what gains, and mean coefficients.
     """
 
     medium: Medium
     scanner: Scanner
-    counts: Array
     rigid: Array
-    potential: Array
+    counts: Array
     log_odds: Array
+    potential: Array
     places: Array
     reshapes: Array
-    climbs: Array
+    anneals: Array
     greedy: Array
 
 
+class Dice(NamedTuple):
+    """A move's random numbers: uniforms, and last normals."""
+
+    birth: Array
+    within_cell: Array
+    cell: Array
+    reshape: Array
+    aim: Array
+    accept: Array
+    walk: Array
+    coefficients: Array
+
+
 class Outcome(NamedTuple):
-    """`coefficients` are standardised, and in the order of `window.first_columns`."""
+    """`coefficients` are standardised, and each slot's start at its entry of `first_columns`."""
 
     accepted: Array
     slots: Placed
     coefficients: Array
+    first_columns: Array
     residual: Array
     workspace: Array
 
 
-class _Side(NamedTuple):
-    """The present events, or the proposed ones."""
+class _Placing(NamedTuple):
+    """The cell that a scan proposes; and the prior over the chance of being proposed, of that and of the present."""
 
-    fit: Regression  # with every event
-    before_placed: Regression  # without a basis
-    chances: Array
     cell: Array
-    log_weight: Array  # the posterior, over the chance of being proposed
-    log_ratio: Array  # its gain over the side before
+    log_new: Array
+    log_old: Array
 
 
-def move(
-    rules: Rules, setting: Setting, slots: Placed, residual: Array, workspace: Array, uniform: Array, normal: Array
-) -> Outcome:
+class _Pass(NamedTuple):
+    """Events join the regression from the last slot to the first: as they are, then as far as proposed otherwise."""
+
+    slot: Array
+    proposed: Array
+    slots: Placed
+    workspace: Array
+    before: Regression  # for each slot, without a basis: the regression that its event joined. Last, the final one.
+    placing: _Placing
+    old_evidence: Array
+
+
+def dice_of(uniform: Array, normal: Array) -> Dice:
+    """Takes 12 uniforms, and 4 more normals than a regression has columns."""
+    birth, within_cell, cell, reshape, aim, accept = uniform[:5], uniform[5], uniform[6], uniform[7:9], uniform[9], uniform[10]
+    return Dice(birth, within_cell, cell, reshape, aim, accept, walk=normal[:4], coefficients=normal[4:])
+
+
+def move(rules: Rules, setting: Setting, slots: Placed, residual: Array, workspace: Array, dice: Dice) -> Outcome:
     """Try one change to the slots' events. `residual` is what they leave of the window's samples."""
-    medium, stride = setting.medium, setting.scanner.stride
-    old_placed, old_reshaped = window.slot_of(slots, PLACED), window.slot_of(slots, RESHAPED)
-    exists = old_placed.event.kind != Kind.NONE
-    aims = setting.climbs & ~setting.rigid & setting.reshapes & (uniform[12] < _AIMED_SHARE)
-    splits = aims & setting.places & ~exists
-    born = proposals.new_event(setting.counts, setting.rigid, uniform[:5])
-    born = arrays.select(splits, born._replace(kind=jnp.int32(Kind.TIMED), delay=0 * born.delay, stretch=0 * born.delay), born)
-    event = arrays.select(exists, old_placed.event, born)
-    within_cell = jnp.where(exists, lax.rem(old_placed.site, stride), (uniform[5] * stride).astype(jnp.int32))
-    cell_sites = jnp.minimum(jnp.arange(CELLS + 1, dtype=jnp.int32), CELLS - 1) * stride + within_cell
-    variance = population.deviations(event, medium.spike_var)[model.WAVELET_MODE] ** 2
-    new_reshaped, log_shape_ratio = _reshaped(setting, old_reshaped, old_placed, aims, splits, uniform[6:9], normal[-4:])
+    stride = setting.scanner.stride
+    old = window.slot_of(slots, PLACED)
+    exists = old.event.kind != Kind.NONE
+    aims = setting.anneals & ~setting.rigid & setting.reshapes & (dice.aim < _AIMED_SHARE)
+    event = arrays.when(setting.places & ~exists, lambda _: _born(setting, aims, dice), old.event)
+    within_cell = jnp.where(exists, lax.rem(old.site, stride), (dice.within_cell * stride).astype(jnp.int32))
+    old_cell = jnp.where(exists, lax.div(old.site, stride), NOWHERE)
+    reshaped, log_shape_ratio = _reshaped(setting, slots, aims, dice)
 
-    def add_neighbour(index: Array, fit: Regression) -> Regression:
-        return window.add_event(medium, fit, window.slot_of(slots, index))
-
-    fit = regression.start(workspace, window.lift(medium, slots, residual))
-    neighbours = lax.fori_loop(jnp.int32(FIRST_NEIGHBOUR), window.slots_in_use(slots), add_neighbour, fit)
+    def place(now: _Pass, fit: Regression) -> _Placing:
+        log_odds = _log_cell_odds(setting, within_cell, window.slot_of(now.slots, RESHAPED), event.kind)
+        variance = population.deviations(event, setting.medium.spike_var)[model.WAVELET_MODE] ** 2
+        chances = proposals.scan(rules, setting.medium, setting.scanner, fit, variance, log_odds, setting.greedy)
+        cell = jnp.where(aims & exists, NOWHERE, arrays.choose(chances, dice.cell))
+        both = jnp.stack([cell, old_cell])
+        new, old = arrays.take(log_odds, both) - jnp.where(setting.greedy | aims, 0, jnp.log(arrays.take(chances, both)))
+        return _Placing(cell, log_new=new, log_old=jnp.where(now.proposed, now.placing.log_old, old))
 
     def placed_in(cell: Array) -> Placed:
         site = jnp.minimum(cell, CELLS - 1) * stride + within_cell
         return Placed(site, event._replace(kind=jnp.where(cell == NOWHERE, Kind.NONE, event.kind)))
 
-    def weigh(proposed: Array, side: _Side) -> _Side:
-        reshaped = arrays.select(proposed == 1, new_reshaped, old_reshaped)
-        log_odds = _log_cell_odds(rules, setting, cell_sites, reshaped, event.kind)
+    def join(now: _Pass) -> _Pass:
+        fit = _row(now.before, now.slot)._replace(basis=now.workspace)
+        first = now.slot == PLACED
+        scans = first & setting.places & (~now.proposed | setting.reshapes)
+        placing = arrays.when(scans, lambda _: place(now, fit), now.placing)
+        slots = arrays.when(first & now.proposed, lambda slots: window.with_slot(slots, PLACED, placed_in(placing.cell)), now.slots)
+        fit = window.add_event(setting.medium, fit, window.slot_of(slots, now.slot))
 
-        def prepare(side: _Side) -> _Side:
-            fit = window.add_event(medium, regression.rewind(side.fit, neighbours), reshaped)
+        turns = first & ~now.proposed & (setting.reshapes | (placing.cell != old_cell))
+        slots = arrays.when(turns, lambda slots: window.with_slot(slots, RESHAPED, reshaped), slots)
+        return _Pass(
+            slot=jnp.where(turns, jnp.where(setting.reshapes, RESHAPED, PLACED), now.slot - 1),
+            proposed=now.proposed | turns,
+            slots=slots,
+            workspace=fit.basis,
+            before=_with_row(now.before, jnp.where(first, SLOTS, now.slot - 1), fit),
+            placing=placing,
+            old_evidence=jnp.where(now.proposed, now.old_evidence, regression.log_evidence(fit)),
+        )
 
-            def scan(_: Array) -> Array:
-                return proposals.scan(rules, medium, setting.scanner, fit, variance, log_odds, setting.greedy)
+    zero, last = jnp.zeros((), residual.dtype), window.slots_in_use(slots) - 1
+    empty = regression.start(workspace, window.lift(setting.medium, slots, residual))
+    blank = jax.tree.map(lambda field: jnp.zeros((SLOTS + 1, *field.shape), field.dtype), empty._replace(basis=None))
+    start = _Pass(last, jnp.array(False), slots, workspace, _with_row(blank, last, empty), _Placing(old_cell, zero, zero), zero)
+    end = lax.while_loop(lambda now: now.slot >= 0, join, start)
 
-            chances = arrays.when(setting.places, scan, side.chances)
-            return side._replace(fit=fit, before_placed=fit._replace(basis=None), chances=chances)
-
-        side = arrays.when((proposed == 0) | setting.reshapes, prepare, side)
-        cell = jnp.where(aims & exists, NOWHERE, arrays.choose(side.chances, uniform[10]))
-        cell = jnp.where(proposed == 1, cell, side.cell)
-        fit = window.add_event(medium, regression.rewind(side.fit, side.before_placed), placed_in(cell))
-        log_proposal = jnp.where(setting.greedy | aims, 0, jnp.log(arrays.at(side.chances, cell)))
-        log_weight = regression.log_evidence(fit) + arrays.at(log_odds, cell) - log_proposal
-        return side._replace(fit=fit, cell=cell, log_weight=log_weight, log_ratio=log_weight - side.log_weight)
-
-    zero = jnp.zeros((), residual.dtype)
-    present = _Side(
-        fit=neighbours,
-        before_placed=neighbours._replace(basis=None),
-        chances=(jnp.arange(CELLS + 1) == NOWHERE).astype(residual.dtype),
-        cell=jnp.where(exists, lax.div(old_placed.site, stride), NOWHERE),
-        log_weight=zero,
-        log_ratio=zero,
-    )
-    side = lax.fori_loop(jnp.int32(0), jnp.int32(2), weigh, present)
-
-    moved = window.with_slot(window.with_slot(slots, RESHAPED, new_reshaped), PLACED, placed_in(side.cell))
-    coefficients, residual = regression.draw(side.fit, jnp.where(setting.greedy, 0, normal))
-    log_ratio = side.log_ratio + log_shape_ratio
+    fit = _row(end.before, SLOTS)._replace(basis=end.workspace)
+    coefficients, residual = regression.draw(fit, jnp.where(setting.greedy, 0, dice.coefficients))
+    first_columns = end.before.count[:SLOTS]
+    gain = regression.log_evidence(fit) - end.old_evidence + end.placing.log_new - end.placing.log_old + log_shape_ratio
+    log_ratio = jnp.where(end.proposed, gain, 0)
     if rules.positive:
-        log_ratio += _log_positive_ratio(setting, slots, moved, coefficients)
-    accepted = log_ratio >= jnp.where(setting.greedy, 0, jnp.log(uniform[11]))
-    return Outcome(accepted, moved, coefficients, residual, side.fit.basis)
+        amplitudes = arrays.take(coefficients, jnp.minimum(first_columns, window.COLUMNS - 1))
+        log_ratio += _log_positive_ratio(setting, slots, end.slots, amplitudes)
+    accepted = (log_ratio >= jnp.where(setting.greedy, 0, jnp.log(dice.accept))) & (exists | (fit.count > 0))
+    return Outcome(accepted, end.slots, coefficients, first_columns, residual, end.workspace)
 
 
-def _reshaped(setting: Setting, old: Placed, placed: Placed, aims: Array, splits: Array, uniform: Array, normal: Array) -> tuple[Placed, Array]:
-    """The reshaped event's proposal and its log ratio, which refuses a site that is not free."""
+def _row(fits: Regression, index: Array | int) -> Regression:
+    return jax.tree.map(lambda field: arrays.at(field, index), fits)
+
+
+def _with_row(fits: Regression, index: Array, fit: Regression) -> Regression:
+    return jax.tree.map(lambda field, entry: arrays.put(field, index, entry), fits, fit._replace(basis=None))
+
+
+def _born(setting: Setting, splits: Array, dice: Dice) -> Event:
+    """The event that a birth would make. A split that is aimed makes one of the wavelet's own shape."""
+    event = proposals.new_event(setting.counts, setting.rigid, dice.birth)
+    zero = jnp.zeros_like(event.delay)
+    return arrays.select(splits, event._replace(kind=jnp.int32(Kind.TIMED), delay=zero, stretch=zero), event)
+
+
+def _reshaped(setting: Setting, slots: Placed, aims: Array, dice: Dice) -> tuple[Placed, Array]:
+    """The reshaped event as proposed, and the log ratio of its priors over its proposals."""
+    old = window.slot_of(slots, RESHAPED)
 
     def propose(_: tuple[Placed, Array]) -> tuple[Placed, Array]:
-        geometry = setting.medium.shapes.geometry
-        aim = proposals.aim_of(geometry, old, placed, aims, splits)
-        new, log_ratio = proposals.reshape(geometry, setting.counts, old, uniform, normal, aim)
+        geometry, placed = setting.medium.shapes.geometry, window.slot_of(slots, PLACED)
+        aim = proposals.aim_of(geometry, old, placed, taken=aims, places=setting.places)
+        new, log_ratio = proposals.reshape(geometry, setting.counts, old, dice.reshape, dice.walk, aim)
         site = jnp.clip(new.site, 0, CELLS * setting.scanner.stride - 1)
         log_ratio += arrays.at(setting.log_odds, site) - arrays.at(setting.log_odds, old.site)
         return Placed(site, new.event), jnp.where(site == new.site, log_ratio, -jnp.inf)
 
-    return arrays.when(setting.reshapes, propose, (old, jnp.zeros((), uniform.dtype)))
+    return arrays.when(setting.reshapes, propose, (old, jnp.zeros((), dice.walk.dtype)))
 
 
-def _log_cell_odds(rules: Rules, setting: Setting, sites: Array, reshaped: Placed, kind: Array) -> Array:
-    """The prior of the placed event in each cell, beside the reshaped one."""
-    distance = jnp.abs(sites - reshaped.site)
-    beside = jnp.where(setting.reshapes, arrays.take(setting.potential, distance), 0)
-    # Its kind is proposed as if the reshaped event were not there.
-    both = setting.counts + population.counted(reshaped.event.kind, setting.counts.dtype)
-    log_share = population.log_kind_prior(both, setting.rigid, kind) - population.log_kind_prior(setting.counts, setting.rigid, kind)
-    log_odds = arrays.take(setting.log_odds, sites) + log_share - beside
-    return jnp.where(jnp.arange(CELLS + 1) == NOWHERE, 0, log_odds)
+def _log_cell_odds(setting: Setting, within_cell: Array, reshaped: Placed, kind: Array) -> Array:
+    """The prior of the placed event in each cell, and 0 for nowhere, beside the reshaped one."""
+    cells = jnp.arange(CELLS + 1, dtype=jnp.int32)
+    sites = cells * setting.scanner.stride + within_cell
+
+    def beside_reshaped(log_odds: Array) -> Array:
+        # The placed event's kind is proposed as if the reshaped one were not there.
+        both = setting.counts + population.counted(reshaped.event.kind, setting.counts.dtype)
+        log_odds += population.log_kind_prior(both, setting.rigid, kind)
+        log_odds -= population.log_kind_prior(setting.counts, setting.rigid, kind)
+        return log_odds - arrays.take(setting.potential, jnp.abs(sites - reshaped.site))
+
+    return jnp.where(cells == NOWHERE, 0, arrays.when(setting.reshapes, beside_reshaped, arrays.take(setting.log_odds, sites)))
 
 
-def _log_positive_ratio(setting: Setting, old: Placed, new: Placed, coefficients: Array) -> Array:
-    """The coefficients were drawn under a normal prior. This corrects it to Rayleigh's."""
-    deviations = window.amplitude_deviations(old, setting.medium.spike_var)
+def _log_positive_ratio(setting: Setting, old: Placed, new: Placed, amplitudes: Array) -> Array:
+    """The new standardised amplitudes were drawn under a normal prior. This corrects it to Rayleigh's."""
+    spike_var = setting.medium.spike_var
+    deviations = jnp.sqrt(spike_var * arrays.take(jnp.asarray(model.SIZES, spike_var.dtype), old.event.size))
     before = population.log_positive_factor(old.event.coefficients[:, model.WAVELET_MODE] / deviations)
-    after = population.log_positive_factor(arrays.take(coefficients, jnp.minimum(window.first_columns(new), window.COLUMNS - 1)))
+    after = population.log_positive_factor(amplitudes)
     return jnp.sum(jnp.where(new.event.kind != Kind.NONE, after, 0) - jnp.where(old.event.kind != Kind.NONE, before, 0))

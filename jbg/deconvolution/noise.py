@@ -7,11 +7,12 @@ sample, which keeps the baseline's knots a Markov chain.
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays, regression
+from jbg._numerics.regression import Regression
 from jbg.deconvolution import levels, model
 from jbg.deconvolution.model import MOST_ORDER, Noise, Problem, State
 
-_LEAST_BLOCK = 16  # samples between knots, however short the wavelet
 _ROW_PRIOR_SAMPLES = 8  # a row's own noise level is pulled toward the common one as by this many samples
 _QUIETEST_ROW = 0.01  # as a share of the common variance, so that no row takes over
 
@@ -20,72 +21,60 @@ def whiten(values: Array, whitener: Array) -> Array:
     return arrays.convolve(arrays.pad(values, len(whitener) - 1, 0), whitener)
 
 
-def block_length(taps: int) -> int:
-    """Samples between the baseline's knots: at least a wavelet, so that drift cannot pass for an echo."""
-    return max(taps, _LEAST_BLOCK)
-
-
-def baseline_of(problem: Problem, state: State) -> tuple[Array, Array]:
-    """The baseline's level and slope at each sample."""
-    knots, block = state.baseline.knots[..., None], block_length(len(state.wavelet))
-    rows, length = problem.trace.shape
-    slope = (knots[:, 1:] - knots[:, :-1]) / block
-    level = knots[:, :-1] + slope * jnp.arange(block, dtype=knots.dtype)
-    level, slope = (values.reshape(rows, -1)[:, :length].ravel() for values in jnp.broadcast_arrays(level, slope))
-    return level, slope
+def whitened_wavelet(state: State) -> Array:
+    return whiten(arrays.pad(state.wavelet, 0, MOST_ORDER), state.noise.whitener)
 
 
 def centred(problem: Problem, state: State) -> Array:
     """The observed samples less the baseline."""
-    return problem.seen.ravel() * (problem.trace.ravel() - baseline_of(problem, state)[0])
-
-
-def baseline_gains(problem: Problem, whitener: Array) -> tuple[Array, Array]:
-    """What a unit of the baseline's level, and of its slope, adds to each innovation."""
-    seen = problem.seen.ravel()
-    return whiten(seen, whitener), -whiten(seen, jnp.arange(len(whitener), dtype=seen.dtype) * whitener)
+    return problem.seen.ravel() * (problem.trace.ravel() - state.baseline.tangents[0])
 
 
 def without_echoes(problem: Problem, state: State) -> Array:
     return problem.seen.ravel() * (problem.trace.ravel() - state.echoes)
 
 
+def less_baseline(state: State, whitened: Array) -> Array:
+    (level, slope), (level_gain, slope_gain) = state.baseline.tangents, state.noise.gains
+    return whitened - level * level_gain - slope * slope_gain
+
+
 def innovations(problem: Problem, state: State) -> Array:
     """What the model leaves unpredicted of each sample. They mean nothing where the weight is 0."""
-    level, slope = baseline_of(problem, state)
-    level_gain, slope_gain = baseline_gains(problem, state.noise.whitener)
-    return whiten(without_echoes(problem, state), state.noise.whitener) - level * level_gain - slope * slope_gain
+    return less_baseline(state, whiten(without_echoes(problem, state), state.noise.whitener))
+
+
+def baseline_gains(problem: Problem, whitener: Array) -> Array:
+    """What a unit of the baseline's level, and of its slope, adds to each innovation."""
+    filters = jnp.stack([whitener, -jnp.arange(len(whitener), dtype=whitener.dtype) * whitener])
+    return lax.map(lambda taps: whiten(problem.seen.ravel(), taps), filters)
 
 
 def draw_colour(problem: Problem, state: State, uniform: Array, normal: Array, greedy: Array) -> Noise:
     """Draw the order with the coefficients integrated out, and then the coefficients."""
-    level, slope = baseline_of(problem, state)
+    level, slope = state.baseline.tangents
     length, dtype = len(level), level.dtype
     residual = arrays.pad(without_echoes(problem, state), MOST_ORDER, 0)
     seen = arrays.pad(problem.seen.ravel(), MOST_ORDER, 0)
-    roots = jnp.sqrt(levels.weights(state) / state.noise.variance)
+    roots = jnp.sqrt(state.noise.weights / state.noise.variance)
 
-    def lagged(lag: Array) -> Array:
-        tangent = level - lag.astype(dtype) * slope
-        return roots * (arrays.cut(residual, MOST_ORDER - lag, length) - arrays.cut(seen, MOST_ORDER - lag, length) * tangent)
+    @single_kernel
+    def lagged(lag: Array, residual: Array, seen: Array, level: Array, slope: Array, roots: Array) -> Array:
+        earlier, observed = (arrays.cut(values, MOST_ORDER - lag, length) for values in (residual, seen))
+        return roots * (earlier - observed * (level - lag.astype(dtype) * slope))
 
-    def raise_order(fit: regression.Regression, lag: Array) -> tuple[regression.Regression, regression.Regression]:
-        raised = regression.add(fit, lagged(lag))
-        return raised, raised._replace(basis=None)
+    def raise_order(fit: Regression, lag: Array) -> tuple[Regression, tuple[Array, Array, Array]]:
+        fit = regression.add(fit, lagged(lag, residual, seen, level, slope, roots))
+        return fit, (regression.log_evidence(fit), fit.log_volume, fit.residual[length:])
 
-    white = regression.start(regression.workspace(length, MOST_ORDER, dtype), lagged(jnp.int32(0)))
-    full, fits = lax.scan(raise_order, white, jnp.arange(1, MOST_ORDER + 1, dtype=jnp.int32))
-    evidence = fits.log_volume - jnp.sum(fits.residual**2, 1) / 2
-    evidence = jnp.append(regression.log_evidence(white), evidence)
-    order = arrays.choose(arrays.softmax(evidence + log_order_prior(jnp.arange(MOST_ORDER + 1, dtype=dtype)), greedy), uniform)
-    last = jnp.maximum(order - 1, 0)
-    chosen = regression.Regression(full.basis, order, arrays.at(fits.residual, last), arrays.at(fits.log_volume, last))
-    coefficients, _ = regression.draw(chosen, jnp.where(greedy, 0, normal))
-    return state.noise._replace(
-        whitener=jnp.append(1, jnp.where(order > 0, -coefficients, 0)),
-        order=order,
-        log_volume=jnp.where(order > 0, chosen.log_volume, 0),
-    )
+    white = regression.start(regression.workspace(length, MOST_ORDER, dtype), roots * (residual[MOST_ORDER:] - seen[MOST_ORDER:] * level))
+    full, (evidence, log_volumes, means) = lax.scan(raise_order, white, jnp.arange(1, MOST_ORDER + 1, dtype=jnp.int32))
+    evidence = jnp.append(regression.log_evidence(white), evidence) + log_order_prior(jnp.arange(MOST_ORDER + 1, dtype=dtype))
+    order = arrays.choose(arrays.softmax(evidence, greedy), uniform)
+    # Only the coefficients are wanted, so the samples are left out.
+    chosen = Regression(full.basis[:, length:], order, arrays.at(arrays.pad(means, 1, 0), order), arrays.at(arrays.pad(log_volumes, 1, 0), order))
+    whitener = jnp.append(1, -regression.draw(chosen, jnp.where(greedy, 0, normal))[0])
+    return state.noise._replace(whitener=whitener, order=order, log_volume=chosen.log_volume, gains=baseline_gains(problem, whitener))
 
 
 def log_order_prior(order: Array) -> Array:
@@ -98,8 +87,8 @@ def draw_variance(problem: Problem, state: State, errors: Array, uniform: Array,
     It is one try of Marsaglia and Tsang's (2000) rejection sampler. A refusal keeps the present value, which is
     as exact as trying again.
     """
-    shape = problem.priors.noise_var[0] + jnp.sum(problem.seen) / 2
-    scale = problem.priors.noise_var[1] + jnp.sum(levels.weights(state) * errors**2) / 2
+    shape = problem.priors.noise_var[0] + problem.sample_count / 2
+    scale = problem.priors.noise_var[1] + arrays.matmul(state.noise.weights, errors**2) / 2
     mode = shape - 1 / 3
     step = jnp.where(greedy, 0, normal) * lax.rsqrt(9 * mode)
     cube = (1 + step) ** 3
@@ -116,7 +105,8 @@ def weights_for(problem: Problem, state: State, errors: Array) -> Array:
     seen, shape = problem.seen.ravel(), problem.trace.shape
     squares = state.noise.whitener**2
     unseen = jnp.maximum(jnp.sum(squares) - whiten(seen, squares), 0)
-    power = jnp.sum((centred(problem, state) - seen * state.echoes) ** 2) / jnp.sum(seen)
+    residual = centred(problem, state) - seen * state.echoes
+    power = arrays.matmul(residual, residual) / problem.sample_count
     weights = (seen / (1 + unseen * power / state.noise.variance)).reshape(shape)
     if len(weights) == 1:
         return weights.ravel()

@@ -38,11 +38,7 @@ def log_odds(rate_prior: tuple[Array, Array], count: Array, sites: Array) -> Arr
 def mean_rate(problem: Problem, state: State) -> Array:
     """The posterior mean of the rate, given the events."""
     events, gaps = problem.priors.rate
-    return (jnp.sum(state.counts) + events) / (site_count(problem) + events + gaps)
-
-
-def site_count(problem: Problem) -> Array:
-    return jnp.sum(problem.possible, dtype=problem.trace.dtype)
+    return (jnp.sum(state.counts) + events) / (problem.site_count + events + gaps)
 
 
 def reach(rules: Rules, taps: int, sites: int) -> int:

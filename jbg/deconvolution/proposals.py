@@ -108,7 +108,7 @@ def reshape(geometry: Geometry, counts: Array, placed: Placed, uniform: Array, n
     stretch = jnp.where(old.kind >= Kind.STRETCHED, old.stretch, first_stretch)
 
     least = jnp.where(kind == old.kind, math.log(_LEAST_STEP), math.log(_LEAST_STEP_WITH_KIND))
-    walk = jnp.exp(least + (math.log(_MOST_STEP) - least) * uniform[2]) * normal[2:]
+    walk = jnp.exp(least + (math.log(_MOST_STEP) - least) * uniform[1]) * normal[2:]
     time = old.delay + jnp.where(aim.taken, aim.delay, walk[0] / geometry.frequency)
     stretches = (kind >= Kind.STRETCHED) | (old.kind >= Kind.STRETCHED)
     new_stretch = stretch + jnp.where(stretches, jnp.where(aim.taken, aim.stretch, walk[1] / geometry.stretch_gain), 0)
@@ -128,7 +128,7 @@ def reshape(geometry: Geometry, counts: Array, placed: Placed, uniform: Array, n
     return Placed(site + whole.astype(jnp.int32), new), log_ratio
 
 
-def aim_of(geometry: Geometry, reshaped: Placed, merged: Placed, taken: Array, splits: Array) -> Aim:
+def aim_of(geometry: Geometry, reshaped: Placed, merged: Placed, taken: Array, places: Array) -> Aim:
     """A step to where the slopes' coefficients point, which is Newton's; or toward an event that is to be merged."""
     event = reshaped.event
     amplitude, other = event.coefficients[model.WAVELET_MODE], merged.event.coefficients[model.WAVELET_MODE]
@@ -136,6 +136,7 @@ def aim_of(geometry: Geometry, reshaped: Placed, merged: Placed, taken: Array, s
     gap = (merged.site - reshaped.site).astype(amplitude.dtype) + merged.event.delay - event.delay
     joins = (merged.event.kind != Kind.NONE) & (amplitude * other > 0) & (jnp.abs(gap) * geometry.frequency < _MERGING_TURN)
     newton = slopes[0] * jnp.exp(event.stretch) / geometry.frequency
+    splits = taken & places & (merged.event.kind == Kind.NONE)
     return Aim(taken, splits, jnp.where(joins, gap * arrays.divide(other, amplitude + other), newton), slopes[1] / geometry.stretch_gain)
 
 

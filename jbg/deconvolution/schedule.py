@@ -89,15 +89,20 @@ def _run(rules: Rules, mode: Wavelet, keep: Keep | None, problem: Problem, seed:
 
     def advance(run: _Run) -> _Run:
         annealing, sampling = run.settled < stage.settling, (run.settled >= stage.settling) & (run.settled < sampled)
+        coloured = run.settled >= stage.white
+        both = (run.steps < 2) | (run.settled >= sampled) | ~stage.events
         control = Control(
             phase=jnp.select([annealing, sampling], [Phase.ANNEAL, Phase.SAMPLE], Phase.CLIMB).astype(jnp.int32),
             # Whatever heat is left when the annealing ends goes at once.
             cooling=jnp.where(run.settled < stage.settling - 1, cooling, jnp.inf),
             events=jnp.asarray(stage.events),
             reluctance=(stage.reluctance * jnp.maximum(1 - run.settled / (0.5 * stage.settling), 0)).astype(cooling.dtype),
-            bursts=(run.steps >= E("BS",3)) & stage.events,
-            learns=(run.settled >= stage.held) | (run.steps >= E("HS",12)),
-            coloured=run.settled >= stage.white,
+            levels=(run.steps >= E("BS",3)) & stage.events,
+            wavelet=(run.settled >= stage.held) | (run.steps >= E("HS",12)),
+            drifts=coloured,
+            # These change slowly, so they take turns. A stage starts and ends with both.
+            baseline=both | (run.steps % 2 == 0),
+            colour=coloured & (both | (run.steps % 4 == 1)),
         )
         state = chain.step(rules, mode, problem, streams.fold_in(seed, run.steps), run.state, control)
         record = run.record

@@ -9,24 +9,53 @@ from jax import Array, lax
 from jbg._backend import streams
 from jbg._backend.listing import listing
 from jbg._numerics import arrays, regression
-from jbg.deconvolution import levels, echoes, model, moves, noise, population, window
-from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Problem, Rules, State
+from jbg.deconvolution import echoes, moves, noise, population, window
+from jbg.deconvolution.model import E, MODES, MOST_ORDER, Event, Kind, Problem, Rules, State
 from jbg.deconvolution.proposals import CELLS, Scanner
-from jbg.deconvolution.window import PLACED, RESHAPED, Medium, Placed
-import os
-E=lambda n,d: float(os.environ.get(n,d))
+from jbg.deconvolution.window import FIRST_NEIGHBOUR, PLACED, RESHAPED, Medium, Placed
+
 _TAPS_A_STRIDE = 48  # A window is about as wide as a smooth wavelet is long,
 _MOST_STRIDE = 8  # up to this many sites a cell,
 _CELL_TURN = 0.7  # provided that the whitened wavelet turns by no more radians than this in a cell.
-_PLACINGS_AN_EVENT = 1.0  # in a sweep, besides one for each window
-_RIGID_RESHAPINGS, _FREE_RESHAPINGS = E("RR",1.), E("FR",3.)  # as a multiple of the placings, if no event or each is off the grid
-_SPLIT_SHARE = 0.5  # of the reshapings, which also place an event
-_LANES = 8  # Vectors of a multiple of this length leave a CPU no remainder to loop over.
+# Free events get this many reshapings for each placing, if none of them is loose and if all are.
+_LEAST_RESHAPINGS, _MOST_RESHAPINGS = E("RR", 1.0), E("FR", 4.0)
+_PLACING_SHARE = 0.5  # of the reshapings, which also place an event
 _FIRST_MOVE = 2  # The steps of the seed's stream before this one serve the other parts of the model.
+_LANES = 8  # Vectors of a multiple of this length leave a CPU no remainder to loop over.
 
 
-class _Sweep(NamedTuple):
-    """`events.kind` and `residual` are padded, so that a window may overhang the ends."""
+class Manner(NamedTuple):
+    """`anneals` and `greedy` are as in `moves.Setting`. `reluctance` adds to the events' repulsion."""
+
+    anneals: Array
+    greedy: Array
+    reluctance: Array
+
+
+class Swept(NamedTuple):
+    """The events, their counts, and the innovations that they leave."""
+
+    events: Event
+    counts: Array
+    errors: Array
+
+
+class _Plan(NamedTuple):
+    """What stays the same through a sweep. Arrays are padded by `width`, so that a window may overhang the ends."""
+
+    width: int  # the most sites that a window can have
+    reach: int  # the sites from which an event outside it can repel one inside
+    samples: int  # that its sites can touch
+    medium: Medium
+    scanner: Scanner
+    possible: Array
+    site_count: Array
+    potential: Array  # for each distance
+    both_ways: Array  # and for each signed distance
+
+
+class _Progress(NamedTuple):
+    """`residual` is padded by the width, and `events.kind` by the width and the reach."""
 
     events: Event
     counts: Array
@@ -34,152 +63,178 @@ class _Sweep(NamedTuple):
     workspace: Array
 
 
-def window_sites(taps: int) -> int:
-    """The most sites that a window can have."""
-    return (CELLS + 1) * min(-(-taps // _TAPS_A_STRIDE), _MOST_STRIDE)
+def sweep(rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, uniform: Array, manner: Manner) -> Swept:
+    """Move the events. `errors` are the state's innovations, and `uniform` has three entries."""
+    plan = _plan(rules, problem, state, manner.reluctance)
+    taps, sites = len(state.wavelet), len(problem.possible)
+    active = CELLS * plan.scanner.stride
+    first = plan.width - (uniform[0] * active).astype(jnp.int32)
+    windows = lax.div(plan.width + sites - first + active - 1, active)
+    reshapings, visits = _visits(state, plan.scanner.stride, uniform[1:])
+
+    def visit(number: Array, now: _Progress) -> _Progress:
+        start = first + lax.div(number, visits) * active
+        reshapes = lax.rem(number, visits) < reshapings
+
+        def move(now: _Progress) -> _Progress:
+            draws = streams.draws(seed, _FIRST_MOVE + number, (window.COLUMNS + _LANES,), errors.dtype)
+            return _move(rules, problem, state, plan, manner, now, start, reshapes, *draws)
+
+        # A reshaping needs an event, and leaves one, so it can skip an empty window.
+        occupied = jnp.any(arrays.cut(now.events.kind, start + plan.reach, plan.width) != Kind.NONE)
+        return arrays.when(~reshapes | occupied, move, now)
+
+    lead = plan.width + plan.reach
+    start = _Progress(
+        events=state.events._replace(kind=arrays.pad(state.events.kind, lead, lead)),
+        counts=state.counts,
+        residual=plan.medium.roots * _overhung(echoes.by_span(errors, taps, MOST_ORDER), plan.width),
+        workspace=regression.workspace(plan.samples, window.COLUMNS, errors.dtype),
+    )
+    end = lax.fori_loop(jnp.int32(0), windows * visits, visit, start)
+    errors = arrays.divide(end.residual, plan.medium.roots)[plan.width + taps - 1 + echoes.margin(taps) :][: len(errors)]
+    return Swept(end.events._replace(kind=end.events.kind[lead:][:sites]), end.counts, errors)
 
 
-def medium_of(problem: Problem, state: State, noise_var: Array) -> Medium:
-    """The medium of the whole trace."""
+def _overhung(samples: Array, width: int) -> Array:
+    return arrays.pad(samples, width, width + _LANES)
+
+
+def _plan(rules: Rules, problem: Problem, state: State, reluctance: Array) -> _Plan:
     taps = len(state.wavelet)
-    return Medium(
-        shapes=state.shapes,
-        whitener=state.noise.whitener,
-        spike_var=state.spike_var,
-        seen=echoes.by_span(problem.seen.ravel(), taps, MOST_ORDER),
-        roots=echoes.by_span(jnp.sqrt(levels.weights(state) / noise_var), taps, MOST_ORDER),
+    width = (CELLS + 1) * min(-(-taps // _TAPS_A_STRIDE), _MOST_STRIDE)
+    reach = population.reach(rules, taps, len(problem.possible))
+    samples = -(-(width + echoes.span(taps) + MOST_ORDER) // _LANES) * _LANES
+    medium = window.medium_of(problem, state, jnp.maximum(state.noise.variance, state.tuning.hot_var))
+    potential = population.pair_potential(rules, state, width + reach + 1, reluctance)
+    return _Plan(
+        width=width,
+        reach=reach,
+        samples=samples,
+        medium=medium._replace(seen=_overhung(medium.seen, width), roots=_overhung(medium.roots, width)),
+        scanner=_scanner(state, width, samples),
+        possible=arrays.pad(problem.possible, width, width),
+        site_count=problem.site_count,
+        potential=potential,
+        both_ways=jnp.concatenate([potential[:0:-1], potential]),
     )
 
 
-def sweep(
-    rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, uniform: Array, climbs: Array, greedy: Array, reluctance: Array
-) -> tuple[Event, Array]:
-    """New events, and their counts. `errors` are the state's innovations."""
-    taps, sites, dtype = len(state.wavelet), len(problem.possible), errors.dtype
-    width = window_sites(taps)
-    samples = -(-(width + echoes.span(taps) + MOST_ORDER) // _LANES) * _LANES
-    reach = population.reach(rules, taps, sites)  # of an event outside the window into it
-    whole = medium_of(problem, state, jnp.maximum(state.noise.variance, state.tuning.hot_var))
-    residual = arrays.pad(whole.roots * echoes.by_span(errors, taps, MOST_ORDER), width, width + _LANES)
-    whole = whole._replace(seen=arrays.pad(whole.seen, width, width + _LANES), roots=arrays.pad(whole.roots, width, width + _LANES))
-    possible = arrays.pad(problem.possible, width, width)
-    site_count = population.site_count(problem)
-
-    potential = population.pair_potential(rules, state, width + reach + 1, reluctance)
-    both_ways = jnp.concatenate([potential[:0:-1], potential])
-    scanner = _scanner(state, width, samples)
-    active = CELLS * scanner.stride
-    first = width - (uniform[0] * active).astype(jnp.int32)
-    windows = lax.div(width + sites - first + active - 1, active)
-    placings, visits = _visits(state, scanner.stride, uniform[1:3])
-
-    def move(number: Array, start: Array, places_only: Array, now: _Sweep) -> _Sweep:
-        uniform, normal = streams.draws(seed, number, (window.COLUMNS + 4,), dtype)
-        near = arrays.cut(now.events.kind, start, width + 2 * reach)
-        inside = jnp.arange(width) < active
-        kinds = jnp.where(inside, near[reach : reach + width], Kind.NONE)
-        places = places_only | (uniform[-1] < _SPLIT_SHARE)
-        picked, filled = window.pick(kinds, uniform[-4:-1], places, ~places_only)
-        slots = _slots(now.events, kinds, picked, filled, start - width)
-
-        # The placed and the reshaped event are taken away, to be judged anew.
-        movable = jnp.where(filled, picked, -1 - reach)[: window.FIRST_NEIGHBOUR, None]
-        staying = (near != Kind.NONE) & jnp.all(jnp.arange(-reach, width + reach, dtype=jnp.int32) != movable, 0)
-        others = listing(staying)
-
-        def add_potential(index: Array, total: Array) -> Array:
-            return total + arrays.cut(both_ways, width + 2 * reach - arrays.at(others.places, index), width)
-
-        crowding = lax.fori_loop(jnp.int32(0), others.count, add_potential, jnp.zeros(width, dtype))
-        counts = now.counts - _movable_counts(slots, dtype)
-        rest = jnp.sum(kinds != Kind.NONE, dtype=dtype) - filled[PLACED]
-        log_odds = population.log_odds(problem.priors.rate, jnp.sum(counts) + filled[RESHAPED], site_count)
-        # An event is picked from one more than its absence is, and has a cell's sites to choose from.
-        log_odds += jnp.log(jnp.where(greedy, 1, scanner.stride * (rest + 1) / (rest + 2)))
-        setting = moves.Setting(
-            medium=whole._replace(seen=arrays.cut(whole.seen, start, samples), roots=arrays.cut(whole.roots, start, samples)),
-            scanner=scanner,
-            counts=counts,
-            log_odds=jnp.where(arrays.cut(possible, start, width), log_odds - crowding, -jnp.inf),
-            rigid=state.rigid,
-            potential=potential,
-            places=places,
-            reshapes=filled[RESHAPED],
-            climbs=climbs,
-            greedy=greedy,
-        )
-        outcome = moves.move(rules, setting, slots, arrays.cut(now.residual, start, samples), now.workspace, uniform, normal)
-
-        def keep(now: _Sweep) -> _Sweep:
-            return now._replace(
-                events=_written(now.events, slots, outcome, state.spike_var, start - width, width + reach),
-                counts=counts + _movable_counts(outcome.slots, dtype),
-                residual=arrays.paste(now.residual, start, outcome.residual),
-            )
-
-        return arrays.when(outcome.accepted, keep, now._replace(workspace=None))._replace(workspace=outcome.workspace)
-
-    def visit(number: Array, now: _Sweep) -> _Sweep:
-        start = first + lax.div(number, visits) * active
-        places_only = lax.rem(number, visits) >= visits - placings
-        # A reshaping needs an event, and leaves one, so it can skip an empty window.
-        kinds = arrays.cut(now.events.kind, start + reach, width)
-        occupied = jnp.any((kinds != Kind.NONE) & (jnp.arange(width) < active))
-        return arrays.when(places_only | occupied, lambda now: move(_FIRST_MOVE + number, start, places_only, now), now)
-
-    events = state.events._replace(kind=arrays.pad(state.events.kind, width + reach, width + reach))
-    start = _Sweep(events, state.counts, residual, regression.workspace(samples, window.COLUMNS, dtype))
-    end = lax.fori_loop(jnp.int32(0), windows * visits, visit, start)
-    return end.events._replace(kind=end.events.kind[width + reach :][:sites]), end.counts
-
-
 def _scanner(state: State, width: int, samples: int) -> Scanner:
-    whitened = noise.whiten(arrays.pad(state.wavelet, 0, MOST_ORDER), state.noise.whitener)
-    turn = jnp.sqrt(jnp.sum(jnp.diff(whitened) ** 2) / jnp.sum(whitened**2))
+    whitened = noise.whitened_wavelet(state)
+    steps = jnp.diff(whitened)
+    turn = jnp.sqrt(arrays.matmul(steps, steps) / arrays.matmul(whitened, whitened))
     stride = jnp.clip(_CELL_TURN / turn, 1, width // (CELLS + 1)).astype(jnp.int32)
     lead = width + echoes.margin(len(state.wavelet))
     padded = arrays.pad(whitened, lead, width + samples - lead - len(whitened))
-    middles = jnp.arange(CELLS, dtype=jnp.int32) * stride + lax.div(stride, jnp.int32(2))
-    rows = jax.vmap(lambda middle: arrays.cut(padded, width - middle, samples))(middles)
-    rows = arrays.pad(rows, 0, 1)
+
+    def fill(cell: Array, rows: Array) -> Array:
+        middle = cell * stride + lax.div(stride, jnp.int32(2))
+        return arrays.put(rows, cell, arrays.cut(padded, width - middle, samples))
+
+    rows = lax.fori_loop(jnp.int32(0), jnp.int32(CELLS), fill, jnp.zeros((CELLS + 1, samples), whitened.dtype))
     return Scanner(rows, rows**2, stride)
 
 
 def _visits(state: State, stride: Array, uniform: Array) -> tuple[Array, Array]:
-    """How many moves in each window only place an event, and how many there are in all. Fractions round at random."""
-    placings = 1 + _PLACINGS_AN_EVENT * state.tuning.rate * CELLS * stride
-    reshapings = placings * jnp.where(state.rigid, stride > 1, _RIGID_RESHAPINGS + (_FREE_RESHAPINGS - _RIGID_RESHAPINGS) * state.tuning.loose_share)
+    """How many moves in each window reshape an event, and how many there are in all. Fractions round at random.
+
+    There is a placing for each event that a window is expected to hold, and one more. A rigid event has no shape,
+    and needs a reshaping only to move within its cell.
+    """
+    placings = 1 + state.tuning.rate * CELLS * stride
+    free = _LEAST_RESHAPINGS + (_MOST_RESHAPINGS - _LEAST_RESHAPINGS) * state.tuning.loose_share
+    reshapings = placings * jnp.where(state.rigid, stride > 1, free)
     placings, reshapings = (jnp.stack([placings, reshapings]) + uniform).astype(jnp.int32)
-    return placings, placings + reshapings
+    return reshapings, placings + reshapings
 
 
-def _slots(events: Event, kinds: Array, picked: Array, filled: Array, first_site: Array) -> Placed:
-    sites = jnp.where(filled, first_site + picked, 0)
-    lifted = jax.tree.map(lambda field: arrays.take(field, sites), events._replace(kind=None))
-    return Placed(picked, lifted._replace(kind=jnp.where(filled, arrays.take(kinds, picked), Kind.NONE)))
+def _move(
+    rules: Rules, problem: Problem, state: State, plan: _Plan, manner: Manner, now: _Progress, start: Array, reshapes: Array, uniform: Array, normal: Array
+) -> _Progress:
+    """One move in the window that starts at this entry of the padded arrays."""
+    width, reach, dtype = plan.width, plan.reach, uniform.dtype
+    kinds = arrays.cut(now.events.kind, start, width + 2 * reach)
+    near = listing(kinds != Kind.NONE)
+
+    def count_inside(index: Array, bounds: Array) -> Array:
+        edges = jnp.stack([jnp.int32(reach), reach + CELLS * plan.scanner.stride])
+        return bounds + (arrays.at(near.places, index) < edges)
+
+    first, last = lax.fori_loop(jnp.int32(0), near.count, count_inside, jnp.zeros(2, jnp.int32))
+    places = ~reshapes | (uniform[-1] < _PLACING_SHARE)
+    indices, filled = window.pick(last - first, uniform[-4:-1], places, reshapes)
+    indices = jnp.where(filled, first + indices, -1)
+    sites = jnp.where(filled, arrays.take(near.places, jnp.maximum(indices, 0)) - reach, 0)
+    slots = _lifted(now.events, arrays.take(kinds, sites + reach), sites, filled, start - width)
+
+    def repel(index: Array, total: Array) -> Array:
+        stays = (index != indices[PLACED]) & (index != indices[RESHAPED])
+        return total + stays * arrays.cut(plan.both_ways, width + 2 * reach - arrays.at(near.places, index), width)
+
+    counts = now.counts - _movable_counts(slots, dtype)
+    log_odds = population.log_odds(problem.priors.rate, jnp.sum(counts) + filled[RESHAPED], plan.site_count)
+    # An event is picked from one more than its absence is, and has a cell's sites to choose from.
+    rest = (last - first - filled[PLACED]).astype(dtype)
+    log_odds += jnp.log(jnp.where(manner.greedy, 1, plan.scanner.stride * (rest + 1) / (rest + 2)))
+    log_odds -= lax.fori_loop(jnp.int32(0), near.count, repel, jnp.zeros(width, dtype))
+    setting = moves.Setting(
+        medium=window.cut(plan.medium, start, plan.samples),
+        scanner=plan.scanner,
+        rigid=state.rigid,
+        counts=counts,
+        log_odds=jnp.where(arrays.cut(plan.possible, start, width), log_odds, -jnp.inf),
+        potential=plan.potential,
+        places=places,
+        reshapes=filled[RESHAPED],
+        anneals=manner.anneals,
+        greedy=manner.greedy,
+    )
+    residual = arrays.cut(now.residual, start, plan.samples)
+    outcome = moves.move(rules, setting, slots, residual, now.workspace, moves.dice_of(uniform, normal))
+
+    def keep(now: _Progress) -> _Progress:
+        return now._replace(
+            events=_written(now.events, slots, outcome, state.spike_var, start - width, lead=width + reach),
+            counts=counts + _movable_counts(outcome.slots, dtype),
+            residual=arrays.paste(now.residual, start, outcome.residual),
+        )
+
+    # A reshaping that finds nothing to reshape does nothing, as it would in an empty window.
+    accepted = outcome.accepted & (filled[RESHAPED] | ~reshapes)
+    return arrays.when(accepted, keep, now._replace(workspace=None))._replace(workspace=outcome.workspace)
+
+
+def _lifted(events: Event, kinds: Array, sites: Array, filled: Array, first_site: Array) -> Placed:
+    """The slots' events, less any neighbours for whose modes there is no room."""
+    kinds = window.within_room(jnp.where(filled, kinds, Kind.NONE))
+    rows = jnp.where(filled, first_site + sites, 0)
+    lifted = jax.tree.map(lambda field: arrays.take(field, rows), events._replace(kind=None))
+    return Placed(sites, lifted._replace(kind=kinds))
 
 
 def _movable_counts(slots: Placed, dtype: jnp.dtype) -> Array:
-    return population.counted(slots.event.kind[PLACED], dtype) + population.counted(slots.event.kind[RESHAPED], dtype)
+    placed, reshaped = slots.event.kind[:FIRST_NEIGHBOUR]
+    return population.counted(placed, dtype) + population.counted(reshaped, dtype)
 
 
 def _written(events: Event, old: Placed, outcome: moves.Outcome, spike_var: Array, first_site: Array, lead: int) -> Event:
     """The events with the old slots' taken out, and the new ones' put in. `events.kind` has `lead` entries in front."""
     kinds = events.kind
     for slot in (PLACED, RESHAPED):
-        place = lead + first_site + old.site[slot]
-        kinds = arrays.put(kinds, place, jnp.where(old.event.kind[slot] != Kind.NONE, Kind.NONE, arrays.at(kinds, place)))
-    columns = window.first_columns(outcome.slots)
+        # An empty slot clears the padding.
+        place = jnp.where(old.event.kind[slot] != Kind.NONE, lead + first_site + old.site[slot], 0)
+        kinds = arrays.put(kinds, place, Kind.NONE)
     standardised = arrays.pad(outcome.coefficients, 0, MODES)
 
     def write(index: Array, events: Event) -> Event:
         site, event = window.slot_of(outcome.slots, index)
-        coefficients = population.deviations(event, spike_var) * arrays.cut(standardised, arrays.at(columns, index), MODES)
         site += first_site
-        places = Event(kind=lead + site, delay=site, stretch=site, size=site, coefficients=site)
 
         def put(events: Event) -> Event:
-            return jax.tree.map(arrays.put, events, places, event._replace(coefficients=coefficients))
+            own = arrays.cut(standardised, arrays.at(outcome.first_columns, index), MODES)
+            places = Event(kind=lead + site, delay=site, stretch=site, size=site, coefficients=site)
+            return jax.tree.map(arrays.put, events, places, event._replace(coefficients=own * population.deviations(event, spike_var)))
 
         return arrays.when(event.kind != Kind.NONE, put, events)
 

@@ -101,7 +101,7 @@ def tally(problem: Problem, state: State) -> Tally:
         spikes=jnp.minimum(arrivals.probability, 1),
         arrivals=arrivals,
         echoes=state.echoes,
-        baseline=noise.baseline_of(problem, state)[0],
+        baseline=state.baseline.tangents[0],
         whitener=state.noise.whitener,
         rate=population.mean_rate(problem, state),
         spike_var=state.spike_var,

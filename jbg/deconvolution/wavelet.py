@@ -17,16 +17,16 @@ def information(state: State) -> Array:
     """The precision of the taps, as the first row of the Toeplitz matrix that it would be but for the ends, gaps and shapes."""
     taps = len(state.wavelet)
     # Each event counts as much as the sample under its peak.
-    weights = arrays.pad(levels.weights(state), taps - 1, taps - 1)
+    weights = arrays.pad(state.noise.weights, taps - 1, taps - 1)
     weights = arrays.cut(weights, state.shapes.geometry.peak.astype(jnp.int32), len(state.events.kind))
     signal = noise.whiten(population.amplitudes(state) * jnp.sqrt(weights), state.noise.whitener)
     lags = arrays.lagged_products(arrays.pad(signal, 0, taps - 1), signal) / state.noise.variance
     return lags + (jnp.arange(taps) == 0) * (_RIDGE * lags[0] + 1e-12)
 
 
-def improve(problem: Problem, state: State, shrinks: Array) -> State:
+def improve(problem: Problem, state: State, errors: Array, shrinks: Array) -> State:
     """One step toward the least-squares wavelet, in O(nL), and then to unit energy. It is exact along its direction."""
-    errors, gradient = single_kernel(_gradient)(problem, state)
+    gradient = single_kernel(_gradient)(problem, state, errors)
     lags = single_kernel(information)(state)
     direction = single_kernel(toeplitz.solve)(lags, gradient)
     wavelet = state.wavelet + single_kernel(_step_length)(problem, state, errors, direction) * direction
@@ -34,18 +34,18 @@ def improve(problem: Problem, state: State, shrinks: Array) -> State:
     return single_kernel(_with_wavelet)(state, wavelet)
 
 
-def draw(problem: Problem, state: State, key: Array) -> State:
+def draw(problem: Problem, state: State, errors: Array, key: Array) -> State:
     """Draw the taps from their posterior, in O(nL²), and then the scale that the likelihood cannot see."""
     taps, dtype = len(state.wavelet), state.wavelet.dtype
     tap_key, scale_key = jax.random.split(key)
     responses = lax.map(lambda unit: single_kernel(_response)(state, unit), jnp.eye(taps, dtype=dtype))
     columns = jax.vmap(lambda response: _whitened(problem, state, response))(responses)
-    weighted = columns * levels.weights(state) / state.noise.variance
+    weighted = columns * state.noise.weights / state.noise.variance
     factor = jnp.linalg.cholesky(arrays.matmul(weighted, columns.T) + taps * jnp.eye(taps, dtype=dtype))
-    gradient = arrays.matmul(weighted, noise.innovations(problem, state)) - taps * state.wavelet
+    gradient = arrays.matmul(weighted, errors) - taps * state.wavelet
     pull = solve_triangular(factor, gradient, lower=True) + jax.random.normal(tap_key, (taps,), dtype)
     wavelet = state.wavelet + solve_triangular(factor, pull, trans="T", lower=True)
-    state = state._replace(wavelet=wavelet, shapes=echoes.shapes_of(wavelet, state.shapes.geometry), echoes=arrays.matmul(wavelet, responses))
+    state = state._replace(wavelet=wavelet, shapes=echoes.shapes_of(wavelet, state.shapes.geometry))
 
     shape, scale = problem.priors.spike_var
     square = (taps * jnp.sum(wavelet**2) / 2 + scale / state.spike_var) / jax.random.gamma(scale_key, shape + taps / 2, dtype=dtype)
@@ -71,10 +71,10 @@ def _whitened(problem: Problem, state: State, samples: Array) -> Array:
     return noise.whiten(problem.seen.ravel() * samples, state.noise.whitener)
 
 
-def _gradient(problem: Problem, state: State) -> tuple[Array, Array]:
-    """The innovations, and nearly the gradient: the residual under each event, added up."""
-    taps, errors = len(state.wavelet), noise.innovations(problem, state)
-    scaled = errors * levels.weights(state) / state.noise.variance
+def _gradient(problem: Problem, state: State, errors: Array) -> Array:
+    """Nearly the gradient: the residual under each event, added up."""
+    taps = len(state.wavelet)
+    scaled = errors * state.noise.weights / state.noise.variance
     pull = problem.seen.ravel() * arrays.correlate(arrays.pad(scaled, 0, MOST_ORDER), state.noise.whitener)
     pull = echoes.by_span(pull, taps)
     ages = jnp.arange(taps, dtype=errors.dtype) - state.shapes.geometry.peak
@@ -88,17 +88,16 @@ def _gradient(problem: Problem, state: State) -> tuple[Array, Array]:
         under = before + (position - entry.astype(position.dtype)) * (after - before)
         return total + width * event.coefficients[WAVELET_MODE] * under
 
-    return errors, echoes.over_events(state, add_event, jnp.zeros_like(state.wavelet))
+    return echoes.over_events(state, add_event, jnp.zeros_like(state.wavelet))
 
 
 def _step_length(problem: Problem, state: State, errors: Array, direction: Array) -> Array:
     column = _whitened(problem, state, _response(state, direction))
-    weighted = levels.weights(state) * column
+    weighted = state.noise.weights * column
     return arrays.divide(arrays.matmul(weighted, errors), arrays.matmul(weighted, column))
 
 
 def _with_wavelet(state: State, wavelet: Array) -> State:
     norm = jnp.linalg.norm(wavelet)
     geometry = echoes.geometry_of(wavelet / norm)._replace(peak=state.shapes.geometry.peak)
-    state = _rescaled(state._replace(wavelet=wavelet, shapes=echoes.shapes_of(wavelet, geometry)), norm)
-    return state._replace(echoes=echoes.synthesise(state, state.shapes))
+    return _rescaled(state._replace(wavelet=wavelet, shapes=echoes.shapes_of(wavelet, geometry)), norm)

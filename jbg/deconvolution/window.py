@@ -13,7 +13,7 @@ from jbg._numerics import arrays, regression
 from jbg._numerics.regression import Regression
 from jbg.deconvolution import echoes, model, noise, population
 from jbg.deconvolution.model import Shapes
-from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind
+from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Problem, State
 
 # A move lifts events into slots. It may move, make or remove the one in the first, and reshape the one in the
 # second. The rest are neighbours, whose coefficients are drawn with theirs.
@@ -44,6 +44,23 @@ class Placed(NamedTuple):
     event: Event
 
 
+def medium_of(problem: Problem, state: State, noise_var: Array) -> Medium:
+    """The medium of the whole trace."""
+    taps = len(state.wavelet)
+    return Medium(
+        shapes=state.shapes,
+        whitener=state.noise.whitener,
+        spike_var=state.spike_var,
+        seen=echoes.by_span(problem.seen.ravel(), taps, MOST_ORDER),
+        roots=echoes.by_span(jnp.sqrt(state.noise.weights / noise_var), taps, MOST_ORDER),
+    )
+
+
+def cut(medium: Medium, start: Array, samples: int) -> Medium:
+    """The medium of the sites from `start` on."""
+    return medium._replace(seen=arrays.cut(medium.seen, start, samples), roots=arrays.cut(medium.roots, start, samples))
+
+
 def slot_of(slots: Placed, index: Array | int) -> Placed:
     return jax.tree.map(lambda field: arrays.at(field, index), slots)
 
@@ -71,14 +88,12 @@ def add_event(medium: Medium, fit: Regression, placed: Placed) -> Regression:
     return lax.fori_loop(jnp.int32(0), echoes.mode_count(placed.event.kind), add_mode, fit)
 
 
-def pick(kinds: Array, uniform: Array, places: Array, reshapes: Array) -> tuple[Array, Array]:
-    """The site of each slot's event, and whether it has one.
+def pick(count: Array, uniform: Array, places: Array, reshapes: Array) -> tuple[Array, Array]:
+    """For each slot, which of the window's events it takes, and whether it takes any.
 
-    The placed event is any of the window's, or a new one, with equal chances. The reshaped one is any of the rest.
-    The neighbours are a run of those left, so their choice does not depend on anything that the move changes.
+    The placed event is any of them, or a new one, with equal chances. The reshaped one is any of the rest. The
+    neighbours are a run of those left, so their choice does not depend on anything that the move changes.
     """
-    ranks = arrays.running_sum((kinds != Kind.NONE).astype(jnp.float32))
-    count = ranks[-1].astype(jnp.int32)
 
     def index_below(limit: Array, uniform: Array) -> Array:
         return (uniform * limit.astype(uniform.dtype)).astype(jnp.int32)
@@ -93,11 +108,13 @@ def pick(kinds: Array, uniform: Array, places: Array, reshapes: Array) -> tuple[
     index = jnp.where(index >= left, index - left, index)
     index = jnp.where(slots == RESHAPED, reshaped, index + (index >= reshaped).astype(jnp.int32))
     index = jnp.where(slots == PLACED, placed, index + (index >= placed).astype(jnp.int32))
-    filled = (index < count) & (slots - FIRST_NEIGHBOUR < left)
-    sites = jnp.where(filled, jnp.sum(ranks <= index[:, None].astype(jnp.float32), 1, dtype=jnp.int32), 0)
+    return index, (index < count) & (slots - FIRST_NEIGHBOUR < left)
 
-    columns = jnp.where(filled & (slots >= FIRST_NEIGHBOUR), echoes.mode_count(arrays.take(kinds, sites)), 0)
-    return sites, filled & (arrays.running_sum(columns.astype(jnp.float32)) <= MODES)
+
+def within_room(kinds: Array) -> Array:
+    """The slots' kinds, with NONE from the first neighbour on for whose modes there are no columns."""
+    columns = jnp.where(jnp.arange(SLOTS) >= FIRST_NEIGHBOUR, echoes.mode_count(kinds), 0)
+    return jnp.where(arrays.running_sum(columns.astype(jnp.float32)) <= MODES, kinds, Kind.NONE)
 
 
 def slots_in_use(slots: Placed) -> Array:
@@ -116,15 +133,3 @@ def lift(medium: Medium, slots: Placed, residual: Array) -> Array:
         return arrays.when(event.kind != Kind.NONE, add_echo, residual)
 
     return lax.fori_loop(jnp.int32(0), slots_in_use(slots), restore, residual)
-
-
-def first_columns(slots: Placed) -> Array:
-    """Where each slot's columns start: the neighbours come first, then the reshaped event, then the placed one."""
-    counts = jnp.roll(echoes.mode_count(slots.event.kind), -FIRST_NEIGHBOUR)
-    order = jnp.asarray([*range(SLOTS - FIRST_NEIGHBOUR), SLOTS - 1, SLOTS - 2], jnp.int32)
-    before = order[None, :] < order[:, None]
-    return jnp.roll(jnp.sum(before * counts, 1, dtype=jnp.int32), FIRST_NEIGHBOUR)
-
-
-def amplitude_deviations(slots: Placed, spike_var: Array) -> Array:
-    return jnp.sqrt(spike_var * arrays.take(jnp.asarray(model.SIZES, spike_var.dtype), slots.event.size))
