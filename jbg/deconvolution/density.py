@@ -15,6 +15,9 @@ from jbg._numerics import arrays, regression
 from jbg.deconvolution import levels, echoes, model, noise, population, sweep, window
 from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
+LEAST_EVIDENCE = 5.0  # by which events must beat the null model
+_EVENT_COST = model.E("EC",2.0)  # what an explanation must gain for each event that it needs beyond another's
+_RIGID_COST = model.E("RGC",3.0)  # the prior log odds against a trace being rigid: few that are recorded keep to the grid
 _MOST_SAY = 4  # so that the greatest repulsion needs one event in this many to depart
 
 
@@ -30,6 +33,7 @@ def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
         + noise.log_order_prior(state.noise.order.astype(state.spike_var.dtype))
         - jnp.sum(state.noise.whitener[1:] ** 2) / 2
         + jnp.where(state.rigid, 0, levels.log_prior(state.noise.levels, state.spike_var.dtype))
+        - _RIGID_COST * (state.rigid & (state.listed.count > 0))
         - _repulsion(rules, state)
         + _log_baseline_prior(problem, state)
     )
@@ -81,6 +85,13 @@ def appraise(rules: Rules, problem: Problem, state: State) -> Appraisal:
     totals = echoes.over_events(state, add_event, Appraisal(state.noise.log_volume + state.baseline.log_volume, _zero(state)))
     mean_gain = arrays.divide(totals.repulsion, jnp.sum(state.counts))
     return Appraisal(log_joint(rules, problem, state) + totals.log_evidence, jnp.minimum(mean_gain, model.MOST_REPULSION))
+
+
+def merit(log_evidence: Array, state: State) -> Array:
+    """What ranks explanations. Laplace's method leaves out the shapes that a free event could also have had, and a
+    thicket of rigid events can imitate any shape, so between near equals the one with fewer events wins.
+    """
+    return log_evidence - _EVENT_COST * state.listed.count.astype(log_evidence.dtype)
 
 
 def _repulsion(rules: Rules, state: State) -> Array:

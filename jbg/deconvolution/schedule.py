@@ -16,7 +16,7 @@ from jbg.deconvolution.chain import Control, Phase, Wavelet
 from jbg.deconvolution.model import Problem, Rules, State
 
 from jbg.deconvolution.sweep import E
-_RELUCTANCE = E("REL",15)
+_RELUCTANCE = E("REL",25)
 _MOST_STEPS = 5000  # of cooling, should the noise never stop falling
 _STALL = 0.5  # Cooling has stalled when a step gains less than this power of the factor that it was allowed.
 
@@ -47,7 +47,7 @@ class Stage(NamedTuple):
     climbs: Any = 2
 
 
-NULL_MODEL = Stage(rigid=True, events=False, settling=4, white=0)
+NULL_MODEL = Stage(rigid=True, events=False, settling=3, white=0)
 
 
 def row_of(table: Sequence[Row], index: Array) -> Row:

@@ -1,4 +1,4 @@
-"""The blind search: anneal from many wavelets, and keep the run of greatest evidence.
+"""The blind search: anneal from many wavelets, and keep the run of greatest merit.
 
 One loop makes every run, so that XLA compiles a run once.
 """
@@ -8,6 +8,7 @@ from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,9 +17,8 @@ from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays, toeplitz
 from jbg.deconvolution import chain, density, noise, occam, population, schedule, starts, wavelet
-from jbg.deconvolution.averaging import EVIDENCE
 from jbg.deconvolution.chain import Wavelet
-from jbg.deconvolution.model import Problem, Rules
+from jbg.deconvolution.model import E, Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
 from jbg.status import Status
 
@@ -28,67 +28,98 @@ class Source(IntEnum):
 
     WINDOW = 0  # the data's k-th most energetic window
     SPECTRUM = 1  # the data's amplitude spectrum
-    PRUNED = 2  # the data under the k strongest events so far
-    BEST = 3  # the best wavelet so far
+    PRUNED = 2  # the data under the parent's k strongest events
+    PARENT = 3  # the parent's wavelet
+
+
+class Parent(IntEnum):
+    """The earlier run that a start builds on."""
+
+    BEST = 0
+    FREE = 1  # the best with free events
 
 
 class Start(NamedTuple):
-    """A run: its source, then a delay in samples and a phase in half turns, and its stage."""
+    """A run.
+
+    Attributes:
+        delay, phase, width: The source is delayed by these samples, turned by these half turns, and tapered to this
+            share of the length.
+        inherits: The run is rigid or free as its parent was, whatever its stage says.
+    """
 
     source: Any
+    stage: Stage
     k: Any = 0
     delay: Any = 0.0
     phase: Any = 0.0
     width: Any = 1.0
-    switches: Any = False
-    stage: Stage = Stage()
+    parent: Any = Parent.BEST
+    inherits: Any = False
 
 
 class Round(NamedTuple):
-    """Starts that are tried in turn, `laps` times at most, until `patience` of them confirm the best run.
+    """Starts that are tried in turn, `laps` times at most, until `patience` runs in a row have confirmed the parent.
 
-    In a round of fresh starts a run confirms the best by matching it; in the others, by not beating it.
+    A fresh start confirms it by matching it, and any other by not beating it. A round for the `rival` is run only
+    where free events explain the data with fewer events than rigid ones.
     """
 
-    starts: tuple[Start, ...]
+    starts: Any
     laps: int = 1
     patience: int = 1
     fresh: bool = False
+    rival: bool = False
 
 
-_RIGID = Stage(rigid=True, held=0)
+_RIGID = Stage(rigid=True, cooling=E("RC", 1.6), settling=int(E("RS", 6)), white=3, held=0)
+_FREE = Stage(cooling=E("FC", 1.5), settling=int(E("FS", 10)), white=5, held=2, climbs=3)
+_QUICK = _RIGID._replace(cooling=E("QC", 2.0), settling=int(E("QS", 4)), white=2)
+_SLOW = _RIGID._replace(cooling=1.3, settling=int(E("SS", 30)))
+_variation = partial(Start, stage=_QUICK, inherits=True)
+
 ROUNDS = (
-    Round((Start(Source.BEST, stage=schedule.NULL_MODEL),)),
+    Round([Start(Source.PARENT, schedule.NULL_MODEL)]),
     Round(
-        (
-            Start(Source.WINDOW, k=0, stage=_RIGID),
-            Start(Source.SPECTRUM, width=0.3),
-            Start(Source.WINDOW, k=0, stage=_RIGID._replace(white=0)),
-            Start(Source.WINDOW, k=1, stage=_RIGID),
-            Start(Source.WINDOW, k=0, width=0.5, stage=Stage(white=0)),
-            Start(Source.SPECTRUM, stage=_RIGID),
-            Start(Source.SPECTRUM, phase=0.5, stage=_RIGID),
-            Start(Source.WINDOW, k=2, stage=_RIGID),
-            Start(Source.WINDOW, k=1, width=0.4),
-            Start(Source.SPECTRUM, phase=0.25, stage=_RIGID),
-            Start(Source.WINDOW, k=3, stage=_RIGID._replace(white=0)),
-            Start(Source.SPECTRUM, phase=0.75, stage=_RIGID),
-        ),
+        [
+            Start(Source.WINDOW, _RIGID, k=0),
+            Start(Source.WINDOW, _RIGID._replace(white=0), k=0),
+            Start(Source.SPECTRUM, _RIGID),
+            Start(Source.WINDOW, _RIGID, k=1),
+            Start(Source.SPECTRUM, _FREE, width=0.3),
+            Start(Source.SPECTRUM, _RIGID, phase=0.5),
+            Start(Source.WINDOW, _FREE._replace(white=0), k=0, width=0.5),
+            Start(Source.WINDOW, _RIGID, k=2),
+            Start(Source.WINDOW, _FREE, k=1, width=0.4),
+            Start(Source.SPECTRUM, _RIGID, phase=0.25),
+            Start(Source.WINDOW, _RIGID._replace(white=0), k=3),
+            Start(Source.SPECTRUM, _RIGID, phase=0.75),
+        ],
         patience=2,
         fresh=True,
     ),
+    Round([Start(Source.PARENT, _FREE)]),
     Round(
-        (
-            Start(Source.BEST, switches=True),
-            *(Start(Source.PRUNED, k=k) for k in (1, 2, 4, 32)),
-            *(Start(Source.BEST, delay=delay) for delay in (1.0, -1.0, 0.5, -0.5)),
-        ),
+        [
+            Start(Source.PARENT, _FREE, parent=Parent.FREE),
+            Start(Source.PRUNED, _FREE, parent=Parent.FREE, k=32, width=0.5),
+            Start(Source.PARENT, _RIGID, parent=Parent.FREE),
+        ],
         laps=4,
-        patience=9,
+        patience=4,
+        rival=True,
     ),
-    Round((Start(Source.BEST, stage=Stage(cooling=1.2, settling=60)),)),
+    Round(
+        [
+            *(_variation(Source.PRUNED, k=k) for k in (1, 2, 4, 32)),
+            *(_variation(Source.PARENT, delay=delay) for delay in (1.0, -1.0, 0.5, -0.5)),
+        ],
+        laps=4,
+        patience=8,
+    ),
+    Round([Start(Source.PARENT, _SLOW, inherits=True)]),
 )
-_SAME_EVIDENCE = 3.0
+_SAME_MERIT = 3.0
 _LEAST_GAIN = 0.5  # so that rounding never chooses between equal runs
 _SAME_SHAPE = 0.95  # a correlation
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
@@ -102,14 +133,18 @@ class Learned(NamedTuple):
 
 
 class _Run(NamedTuple):
+    """What later starts need of a run. `delay` is what would put its events on the grid."""
+
     evidence: Array
+    merit: Array
     wavelet: Array
-    simplified: Array
+    delay: Array
     amplitudes: Array
+    count: Array
     centred: Array
     innovations: Array
-    coloured: Array
     rigid: Array
+    coloured: Array
 
 
 class _Search(NamedTuple):
@@ -119,6 +154,7 @@ class _Search(NamedTuple):
     confirmed: Array  # since the last real gain
     votes: Array  # runs from the data that ended with the best wavelet's shape
     best: _Run
+    free: _Run
     null: _Run
 
 
@@ -127,95 +163,128 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
     seed, dtype = streams.seed_of(key), problem.trace.dtype
 
     def attempt(search: _Search) -> _Search:
-        start = _next_start(search, effort)
-        state = chain.init(problem, _first_wavelet(rules, start, search), start.stage.rigid)
+        start, parent = _next_start(search, effort)
+        state = chain.init(problem, _first_wavelet(rules, start, parent, search.null), start.stage.rigid)
         state, _ = schedule.run(rules, Wavelet.MAXIMISE, problem, streams.fold_in(seed, search.runs), state, start.stage)
-        simplified, cost = occam.simplified(state.wavelet, toeplitz.matrix(single_kernel(wavelet.information)(state)))
-        run = _Run(
-            evidence=single_kernel(partial(density.appraise, rules))(problem, state).log_evidence - cost,
-            wavelet=state.wavelet,
-            simplified=simplified,
-            amplitudes=population.amplitudes(state),
-            centred=noise.centred(problem, state),
-            innovations=problem.seen.ravel() * noise.innovations(problem, state),
-            coloured=start.stage.white == 0,
-            rigid=state.rigid,
-        )
-        return _after(search, start, run, effort)
+        return _after(search, start, parent, _appraised(rules, problem, state, start.stage), effort)
 
-    impulse, samples, zero = jnp.eye(taps, dtype=dtype)[0], problem.trace.ravel(), jnp.int32(0)
-    none = _Run(jnp.array(-jnp.inf, dtype), impulse, impulse, jnp.zeros(len(problem.possible), dtype), samples, samples, jnp.array(False), jnp.array(False))
-    first = _Search(round=zero, runs=zero, tried=zero, confirmed=zero, votes=zero, best=none, null=none)
+    zero, no, lowest = jnp.int32(0), jnp.array(False), jnp.array(-jnp.inf, dtype)
+    none = _Run(
+        evidence=lowest,
+        merit=lowest,
+        wavelet=jnp.eye(taps, dtype=dtype)[0],
+        delay=jnp.zeros((), dtype),
+        amplitudes=jnp.zeros(len(problem.possible), dtype),
+        count=zero,
+        centred=problem.trace.ravel(),
+        innovations=problem.trace.ravel(),
+        rigid=no,
+        coloured=no,
+    )
+    first = _Search(round=zero, runs=zero, tried=zero, confirmed=zero, votes=zero, best=none, free=none, null=none)
     search = lax.while_loop(lambda search: search.round < len(ROUNDS), attempt, first)
     status = _outcomes.first_status(
-        (~(search.best.evidence > search.null.evidence + EVIDENCE), Status.NO_SPIKES),
+        (~(search.best.evidence > search.null.evidence + density.LEAST_EVIDENCE), Status.NO_SPIKES),
         (search.votes < 2, Status.DISAGREEMENT),
     )
-    return Learned(search.best.simplified, status)
+    return Learned(search.best.wavelet, status)
 
 
-def _round(search: _Search) -> Round:
-    """The present round, with the number of its starts in place of them."""
-    return schedule.row_of([row._replace(starts=len(row.starts)) for row in ROUNDS], search.round)
-
-
-def _next_start(search: _Search, effort: Array) -> Start:
-    now = _round(search)
-    earlier = jnp.sum(jnp.array([len(row.starts) for row in ROUNDS]) * (jnp.arange(len(ROUNDS)) < search.round))
-    lap, place = jnp.divmod(search.tried, now.starts)
-    start = schedule.row_of([start for row in ROUNDS for start in row.starts], earlier + place)
-    lap = jnp.where(now.fresh, lap, 0)
-    # A round of one run spends more effort on that run, and a variation starts its noise as the best run did.
-    start = start._replace(stage=start.stage._replace(held=jnp.where(now.fresh, start.stage.held, jnp.where(search.best.rigid & ~start.switches, 0, start.stage.held))))
-    stage = schedule.with_effort(start.stage, jnp.where(now.starts == 1, effort, 1))
-    return start._replace(
-        k=start.k + _WINDOWS_A_LAP * lap,
-        phase=start.phase + jnp.where(start.source == Source.SPECTRUM, _PHASE_A_LAP * lap, 0),
-        stage=stage._replace(white=jnp.where(~now.fresh & search.best.coloured, 0, stage.white), rigid=jnp.where(now.fresh | ~stage.events, stage.rigid, search.best.rigid ^ start.switches)),
+def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage) -> _Run:
+    simplified, cost = occam.simplified(state.wavelet, toeplitz.matrix(single_kernel(wavelet.information)(state)))
+    evidence = single_kernel(partial(density.appraise, rules))(problem, state).log_evidence - cost
+    amplitudes = population.amplitudes(state)
+    turns = math.tau * state.events.delay
+    return _Run(
+        evidence=evidence,
+        merit=density.merit(evidence, state),
+        wavelet=simplified,
+        delay=jnp.arctan2(arrays.matmul(amplitudes**2, jnp.sin(turns)), arrays.matmul(amplitudes**2, jnp.cos(turns))) / math.tau,
+        amplitudes=amplitudes,
+        count=state.listed.count,
+        centred=noise.centred(problem, state),
+        innovations=problem.seen.ravel() * noise.innovations(problem, state),
+        rigid=state.rigid,
+        coloured=stage.white == 0,
     )
 
 
-def _first_wavelet(rules: Rules, start: Start, search: _Search) -> Array:
-    best, values = search.best, search.null.centred
-    taps = len(best.wavelet)
+def _round(index: Array) -> Round:
+    """A round, with the number of its starts in place of them."""
+    return schedule.row_of([row._replace(starts=len(row.starts)) for row in ROUNDS], index)
+
+
+def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
+    """The next start, and its parent."""
+    now = _round(search.round)
+    earlier = schedule.row_of([sum(len(row.starts) for row in ROUNDS[:index]) for index in range(len(ROUNDS))], search.round)
+    lap, place = jnp.divmod(search.tried, now.starts)
+    start = schedule.row_of([start for row in ROUNDS for start in row.starts], earlier + place)
+    parent = arrays.select(start.parent == Parent.FREE, search.free, search.best)
+
+    # Free events need longer to find their shapes, so their stage is at least the one that they start from.
+    stage = start.stage
+    freed = _FREE._replace(settling=jnp.maximum(stage.settling, _FREE.settling), cooling=jnp.minimum(stage.cooling, _FREE.cooling))
+    stage = arrays.select(start.inherits & ~parent.rigid, freed, stage)
+    stage = stage._replace(white=jnp.where(~now.fresh & parent.coloured, 0, stage.white))
+    lap = jnp.where(now.fresh, lap, 0)
+    start = start._replace(
+        # A round of one run spends more effort on that run, and the others on more runs.
+        stage=schedule.with_effort(stage, jnp.where(now.starts == 1, effort, 1)),
+        k=start.k + _WINDOWS_A_LAP * lap,
+        phase=start.phase + jnp.where(start.source == Source.SPECTRUM, _PHASE_A_LAP * lap, 0),
+        delay=start.delay + jnp.where((start.source == Source.PARENT) & stage.rigid, parent.delay, 0),
+    )
+    return start, parent
+
+
+def _first_wavelet(rules: Rules, start: Start, parent: _Run, null: _Run) -> Array:
+    values, taps = null.centred, len(parent.wavelet)
 
     def window() -> Array:
-        plain = jnp.where(start.stage.white == 0, search.null.innovations, values)
+        plain = jnp.where(start.stage.white == 0, null.innovations, values)
         return arrays.cut(arrays.pad(values, 0, taps), starts.energetic_window(plain, taps, start.k), taps)
 
     sources = {
         Source.WINDOW: window,
         Source.SPECTRUM: lambda: starts.zero_phase(values, taps),
-        Source.PRUNED: lambda: starts.stacked(best.centred, starts.strongest(best.amplitudes, start.k)),
-        Source.BEST: lambda: starts.centred(best.simplified),
+        Source.PRUNED: lambda: starts.stacked(parent.centred, starts.strongest(parent.amplitudes, start.k)),
+        Source.PARENT: lambda: starts.centred(parent.wavelet),
     }
     found = lax.switch(start.source, [sources[source] for source in Source])
     found = starts.turned(found, start.delay.astype(values.dtype), math.pi * start.phase.astype(values.dtype))
-    found = starts.tapered(found, start.width)
+    found = starts.tapered(found, start.width.astype(values.dtype))
     if rules.positive:  # Positive events skew the matched filter's output upward.
         found *= jnp.where(jnp.sum(arrays.back_project(values, found) ** 3) < 0, -1, 1)
     return found
 
 
-def _after(search: _Search, start: Start, run: _Run, effort: Array) -> _Search:
+def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array) -> _Search:
     """The search once a run has ended."""
-    now, best = _round(search), search.best
-    gain = jnp.where(start.stage.events, run.evidence - best.evidence, -jnp.inf)
-    # The last run is the slowest, so it wins ties. Chance moves the evidence by more, the more events there are.
-    tie = _SAME_EVIDENCE * jnp.sqrt(1.0 + jnp.sum(run.amplitudes != 0))
-    taken = gain > jnp.where(search.round == len(ROUNDS) - 1, -tie, _LEAST_GAIN)
-    same_shape = starts.likeness(run.simplified, best.simplified) > _SAME_SHAPE
-    votes = jnp.where(same_shape, search.votes + (start.source != Source.BEST), jnp.where(taken, 1, search.votes))
-    confirmed = jnp.where(gain > _SAME_EVIDENCE, 0, search.confirmed + (~now.fresh | (gain > -_SAME_EVIDENCE)))
+    now, null = _round(search.round), ~start.stage.events
+    merit = jnp.where(null, -jnp.inf, run.merit)
+    # The last run is the slowest, so it wins ties. Chance moves the merit by more, the more events there are.
+    tie = _SAME_MERIT * jnp.sqrt(1.0 + run.count)
+    taken = merit > search.best.merit + jnp.where(search.round == len(ROUNDS) - 1, -tie, _LEAST_GAIN)
+    best = arrays.select(taken, run, search.best)
+    free = arrays.select(~run.rigid & (merit > search.free.merit), run, search.free)
+
+    same_shape = starts.likeness(run.wavelet, search.best.wavelet) > _SAME_SHAPE
+    votes = jnp.where(same_shape, search.votes + (start.source != Source.PARENT), jnp.where(taken, 1, search.votes))
+    gain = merit - jnp.where(run.rigid & (start.parent == Parent.FREE), search.best.merit, parent.merit)
+    confirmed = jnp.where(gain > _SAME_MERIT, 0, search.confirmed + (~now.fresh | (gain > -_SAME_MERIT)))
     tried = search.tried + 1
     exhausted = (tried >= effort * now.laps * now.starts) | (confirmed >= effort * now.patience)
     finished = (now.starts == 1) | (exhausted & (tried >= 2))
+    following = search.round + finished
+    unrivalled = best.rigid & (free.count >= best.count)
     return _Search(
-        round=search.round + finished,
+        round=following + (finished & _round(jnp.minimum(following, len(ROUNDS) - 1)).rival & unrivalled),
         runs=search.runs + 1,
         tried=jnp.where(finished, 0, tried),
         confirmed=jnp.where(finished, 0, confirmed),
         votes=votes,
-        best=arrays.select(taken, run, best),
-        null=arrays.select(start.stage.events, search.null, run),
+        best=best,
+        free=free,
+        null=arrays.select(null, run, search.null),
     )
