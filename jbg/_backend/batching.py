@@ -76,6 +76,11 @@ def rows(kernel: Kernel, width: int) -> Kernel:
     return _batched(run_chunk, width)
 
 
+def each(function: Kernel, *args: Any) -> Any:
+    """`function` on each entry of the first axis: in turn on a CPU, and all at once on an accelerator."""
+    return lax.map(lambda entry: function(*entry), args) if on_cpu() else jax.vmap(function)(*args)
+
+
 def broadcast_call(batched: Kernel, key: Array | None = None, /, **named: tuple[Any, Any]) -> Any:
     """Call a batched kernel on arguments whose leading axes broadcast.
 

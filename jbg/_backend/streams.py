@@ -16,6 +16,8 @@ from jax.typing import DTypeLike
 from jbg._backend.compiling import single_kernel
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_LANES = 8
+Shapes = dict[str, tuple[int, ...]]
 _PARITY = np.uint32(0x1BD11BDA)
 
 
@@ -48,6 +50,17 @@ def draws(seed: Array, step: Array | int, shape: tuple[int, ...], dtype: DTypeLi
     uniform, normal = pairs.real, single_kernel(_box_muller)(*jnp.split(pairs.imag, 2))
     uniform, normal = (values[:size].reshape(shape + seed.shape[1:]).astype(dtype) for values in (uniform, normal))
     return uniform, normal
+
+
+def named_draws(seed: Array, step: Array | int, uniforms: Shapes, normals: Shapes, dtype: DTypeLike) -> dict[str, Array]:
+    """An independent array of each name and shape, from one call of the generator."""
+    size = max(sum(map(math.prod, shapes.values())) for shapes in (uniforms, normals))
+    named = {}
+    for shapes, pool in zip((uniforms, normals), draws(seed, step, (size + -size % _LANES,), dtype), strict=True):
+        for name, shape in shapes.items():
+            named[name] = pool[: math.prod(shape)].reshape(shape)
+            pool = pool[math.prod(shape) :]
+    return named
 
 
 def _box_muller(first: Array, second: Array) -> Array:

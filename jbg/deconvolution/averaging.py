@@ -1,8 +1,8 @@
-"""The posterior of one trace whose wavelet is known, averaged over two chains."""
+"""The posterior of one trace whose wavelet is known: find out whether it is rigid, then average two chains."""
 
 from enum import IntEnum
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,35 +14,45 @@ from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
 from jbg.deconvolution import chain, density, schedule
 from jbg.deconvolution.chain import Wavelet
-from jbg.deconvolution.model import Problem, Rules, State
+from jbg.deconvolution.model import E, Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
 from jbg.deconvolution.tally import Tally, tally
 from jbg.status import Status
-from jbg.deconvolution.sweep import E
-_ANNEAL = Stage(cooling=E("CO",1.3), settling=int(E("SET",20)), white=6)
 
 
 class Start(IntEnum):
-    FRESH = 0
-    BEST = 1
-    LIKE_BEST = 2
+    PILOT = 0  # from no events. The pilot of greatest merit decides how the chains start.
+    BEST = 1  # from where that pilot ended
+    AFRESH = 2  # from no events, but rigid or free, and white or coloured, as that pilot was
 
 
+class Row(NamedTuple):
+    """A run, with its stage for rigid events and for free ones. A pilot has the same in both."""
+
+    start: Start
+    rigid: Stage
+    free: Stage
+
+
+def _pilot(stage: Stage) -> Row:
+    return Row(Start.PILOT, stage, stage)
+
+
+_DRAWS = int(E("DR", 50))
+_RIGID = Stage(rigid=True, cooling=E("ARC", 1.25), settling=int(E("ARS", 8)), white=4)
+_FREE = Stage(cooling=E("CO", 1.3), settling=int(E("SET", 16)), white=6, climbs=3)
 SCHEDULE = (
-    (Start.FRESH, schedule.NULL_MODEL._replace(draws=4)),
-    (Start.FRESH, _ANNEAL._replace(rigid=True, settling=8, white=4)),
-    (Start.FRESH, _ANNEAL),
-    (Start.BEST, Stage(settling=10, white=0, draws=int(E("DR",40)), reluctance=0.0)),
-    (Start.LIKE_BEST, _ANNEAL._replace(white=0, draws=int(E("DR",40)))),
+    _pilot(schedule.NULL_MODEL._replace(draws=4)),
+    _pilot(_RIGID),
+    _pilot(_RIGID._replace(white=0)),
+    _pilot(_FREE),
+    Row(Start.BEST, _RIGID._replace(settling=1, white=0, draws=_DRAWS), _FREE._replace(settling=10, white=0, reluctance=0.0, draws=_DRAWS)),
+    Row(Start.AFRESH, _RIGID._replace(draws=_DRAWS), _FREE._replace(draws=_DRAWS)),
 )
+# Under a smooth wavelet events slide, and the chain needs up to this many times more steps to follow them.
+_SMOOTH_EFFORT = E("SL", 5)
 _DISAGREEMENT = 0.1  # the share of the signal's energy by which the chains' means may differ
 _SAME_PLACE = 2  # Where an event lies, within this many sites, is no disagreement.
-
-
-class _Best(NamedTuple):
-    state: State
-    evidence: Array
-    repulsion: Array
 
 
 class Averaged(NamedTuple):
@@ -50,27 +60,38 @@ class Averaged(NamedTuple):
     status: Array
 
 
+class Piloted(NamedTuple):
+    """The best pilot so far, with the repulsion that it calls for."""
+
+    state: State
+    merit: Array
+    coloured: Array
+
+
 def average(rules: Rules, problem: Problem, key: Array, wavelet: Array, effort: Array, spikeless: Array) -> Averaged:
     """`wavelet` has unit energy. `spikeless` says that the search for it found no evidence of events."""
     seed, blank = streams.seed_of(key), chain.init(problem, wavelet, rigid=True)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(tally, problem, blank))
+    smoothness = jnp.abs(arrays.matmul(wavelet[1:], wavelet[:-1])) ** 4
+    slowness = 1 + _SMOOTH_EFFORT * smoothness
 
-    slowness = 1 + E("SL",5) * jnp.maximum(arrays.matmul(wavelet[1:], wavelet[:-1]), 0) ** 4
+    def run(best: Piloted, index: Array) -> tuple[Piloted, tuple[Tally, Array]]:
+        row = schedule.row_of(SCHEDULE, index)
+        pilot = row.start == Start.PILOT
+        stage = arrays.select(best.state.rigid, row.rigid, row.free)
+        stage = stage._replace(white=jnp.where(~pilot & best.coloured, 0, stage.white))
+        stage = schedule.with_effort(stage, effort * jnp.where(stage.rigid, slowness, slowness**E("FSL", 0.5)))
+        repulsion = jnp.where(pilot, 0, best.state.tuning.repulsion)
+        fresh = blank._replace(rigid=stage.rigid, tuning=blank.tuning._replace(repulsion=repulsion))
+        state = arrays.select(row.start == Start.BEST, best.state, fresh)
 
-    def run(best: _Best, row: Array) -> tuple[_Best, tuple[Tally, Array]]:
-        start, stage = schedule.row_of(SCHEDULE, row)
-        stage = stage._replace(settling=jnp.where((start != Start.FRESH) & best.state.rigid, stage.settling // 3, stage.settling))
-        stage = schedule.with_effort(stage._replace(draws=stage.draws * slowness), effort)
-        fresh = blank._replace(rigid=jnp.where(start == Start.FRESH, stage.rigid, best.state.rigid))
-        state = arrays.select(start == Start.BEST, best.state, fresh)
-        state = state._replace(tuning=state.tuning._replace(repulsion=jnp.where(start == Start.FRESH, 0, best.repulsion)))
-        end, total = schedule.run(rules, Wavelet.HOLD, problem, streams.fold_in(seed, row), state, stage, _added, nothing)
+        end, total = schedule.run(rules, Wavelet.HOLD, problem, streams.fold_in(seed, index), state, stage, _added, nothing)
         mean = jax.tree.map(lambda values: values / jnp.maximum(stage.draws, 1).astype(values.dtype), total)
         evidence, repulsion = single_kernel(partial(density.appraise, rules))(problem, end)
-        merit = density.merit(evidence, end)
-        return arrays.select((start == Start.FRESH) & stage.events & (merit > best.evidence), _Best(end, merit, repulsion), best), (mean, evidence)
+        ended = Piloted(end._replace(tuning=end.tuning._replace(repulsion=repulsion)), density.merit(evidence, end), stage.white == 0)
+        return arrays.select(pilot & stage.events & (ended.merit > best.merit), ended, best), (mean, evidence)
 
-    none = _Best(blank, jnp.array(-jnp.inf, wavelet.dtype), jnp.zeros((), wavelet.dtype))
+    none = Piloted(blank, jnp.array(-jnp.inf, wavelet.dtype), jnp.array(False))
     _, (means, evidence) = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
     zero = jnp.zeros((), wavelet.dtype)
     null = jax.tree.map(lambda values: values[0], means)._replace(rate=zero, spike_var=zero)

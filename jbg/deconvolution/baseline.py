@@ -93,11 +93,11 @@ def _blocks(problem: Problem, state: State, whitened: Array, offset: Array) -> _
     def in_blocks(values: Array) -> Array:
         return arrays.pad(values.reshape(rows, length), 0, -length % block, 1).reshape(rows, -1, block)
 
-    level, slope = map(in_blocks, state.noise.gains)
+    level, slope = noise.baseline_gains(state.noise.whitener)
     step = (level * jnp.arange(block, dtype=offset.dtype) + slope) / block
     data = in_blocks(whitened) - offset[..., None] * level
     precision = in_blocks(state.noise.weights / state.noise.variance)
-    products = precision * jnp.stack(_Block(level * level, level * step, step * step, level * data, step * data))
+    products = precision * jnp.stack(jnp.broadcast_arrays(*_Block(level * level, level * step, step * step, level * data, step * data)))
     sums = arrays.matmul(products.reshape(-1, block), jnp.ones(block, offset.dtype))
     return _Block(*sums.reshape(len(products), rows, -1).swapaxes(1, 2)[..., None])
 

@@ -11,9 +11,10 @@ from jax import Array
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._backend.listing import Listing, listing
-from jbg._numerics import arrays
-from jbg.deconvolution import baseline, echoes, levels, model, noise, population, sweep, wavelet
+from jbg._numerics import arrays, gamma
+from jbg.deconvolution import baseline, echoes, grid, levels, model, noise, population, sweep, wavelet
 from jbg.deconvolution.model import MOST_ORDER, Baseline, Event, Kind, Noise, Problem, Rules, State, Tuning
+from jbg.deconvolution.sweep import Swept
 from jbg.estimation.bayesian import Priors
 from jbg.inference.problem import Observed
 
@@ -64,7 +65,8 @@ class _Dice(NamedTuple):
     colour: Array
     parity: Array
     levels: Array
-    variance: tuple[Array, Array]
+    gamma_uniform: Array  # a row for the noise variance, and two for the rate
+    gamma_normal: Array
     sweep: Array
     spike_var: Array
 
@@ -79,6 +81,7 @@ def problem_of(observed: Observed, taps: int, priors: Priors) -> Problem:
         possible=possible,
         sample_count=jnp.sum(seen),
         site_count=jnp.sum(possible, dtype=trace.dtype),
+        peak_power=jnp.max(trace**2),
         priors=jax.tree.map(lambda value: jnp.asarray(value, trace.dtype), priors),
         least_noise_var=model.LEAST_NOISE * jnp.max(trace**2),
     )
@@ -102,7 +105,6 @@ def init(problem: Problem, taps: Array, rigid: Array | bool) -> State:
             variance=power,
             levels=jnp.zeros(levels.block_count(len(seen)), jnp.int32),
             log_volume=zero,
-            gains=jnp.stack([seen, jnp.zeros_like(seen)]),
             weights=seen,
         ),
         baseline=Baseline(
@@ -122,7 +124,7 @@ def init(problem: Problem, taps: Array, rigid: Array | bool) -> State:
         ),
         listed=Listing(indices, jnp.int32(0)),
         counts=jnp.zeros(len(Kind), dtype),
-        echoes=jnp.zeros_like(seen),
+        echoes=jnp.zeros(MOST_ORDER + len(seen), dtype),
     )
 
 
@@ -135,7 +137,7 @@ def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: Stat
         state, left = single_kernel(partial(_update_events, rules))(problem, state, errors, seed, control, dice)
         if mode == Wavelet.MAXIMISE:
             shrinks = control.phase == Phase.ANNEAL
-            state = arrays.when(control.wavelet, lambda state: wavelet.improve(problem, state, left, shrinks), state)
+            state = arrays.when(control.wavelet, lambda state: wavelet.improve(state, left, shrinks), state)
         if mode == Wavelet.DRAW:
             key = jax.random.wrap_key_data(streams.fold_in(seed, 0), impl="threefry2x32")
             state = arrays.when(control.wavelet, lambda state: wavelet.draw(problem, state, left, key), state)
@@ -145,30 +147,21 @@ def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: Stat
 
 
 def _roll(seed: Array, state: State) -> _Dice:
-    knots, blocks, scalars = state.baseline.knots, len(state.noise.levels), max(MOST_ORDER + 1, 10)
-    uniform, normal = streams.draws(seed, 0, (scalars + max(knots.size, blocks),), knots.dtype)
-    return _Dice(
-        drift=uniform[0],
-        knots=normal[scalars:][: knots.size].reshape(knots.shape),
-        order=uniform[1],
-        colour=normal[:MOST_ORDER],
-        parity=uniform[2],
-        levels=uniform[scalars:][:blocks],
-        variance=(uniform[3], normal[MOST_ORDER]),
-        sweep=uniform[4:7],
-        spike_var=uniform[7:10],
-    )
+    knots, tries = state.baseline.knots, gamma.TRIES
+    uniforms = {"drift": (), "order": (), "parity": (), "levels": state.noise.levels.shape, "sweep": (3,), "spike_var": (3,), "gamma_uniform": (3, tries + 1)}
+    normals = {"knots": knots.shape, "colour": (MOST_ORDER,), "gamma_normal": (3, tries)}
+    return _Dice(**streams.named_draws(seed, 0, uniforms, normals, knots.dtype))
 
 
 def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice) -> tuple[State, Array]:
     """The state with a new baseline, noise and tuning; and its innovations."""
-    greedy = control.phase == Phase.CLIMB
+    anneals, greedy = control.phase != Phase.SAMPLE, control.phase == Phase.CLIMB
 
     def recolour(_: Noise) -> Noise:
-        return noise.draw_colour(problem, state, dice.order, dice.colour, greedy)
+        return noise.draw_colour(problem, state, dice.order, dice.colour, anneals, greedy)
 
     state = state._replace(noise=arrays.when(control.colour, recolour, state.noise))
-    whitened = noise.whiten(noise.without_echoes(problem, state), state.noise.whitener)
+    whitened = noise.whitened_data(problem, state)
 
     def redraw_baseline(_: Baseline) -> Baseline:
         return baseline.draw(problem, state, whitened, dice.drift, dice.knots, greedy, control.drifts)
@@ -180,10 +173,10 @@ def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice)
         return levels.draw(problem, state, errors, dice.parity, dice.levels, greedy)
 
     new_levels = arrays.when(control.levels & ~state.rigid, relevel, state.noise.levels)
-    tuning = arrays.when(control.phase != Phase.SAMPLE, lambda _: _reweighted(problem, state, errors), state.tuning)
+    tuning = arrays.when(anneals, lambda _: _reweighted(problem, state, errors), state.tuning)
     state = state._replace(tuning=tuning, noise=state.noise._replace(levels=new_levels, weights=levels.weights(tuning.weights, new_levels)))
-    state = state._replace(noise=state.noise._replace(variance=noise.draw_variance(problem, state, errors, *dice.variance, greedy)))
-    tuning = arrays.when(control.phase != Phase.SAMPLE, lambda _: _cooled(problem, state, control.cooling), state.tuning)
+    state = state._replace(noise=state.noise._replace(variance=noise.draw_variance(problem, state, errors, dice.gamma_uniform[0], dice.gamma_normal[0], anneals, greedy)))
+    tuning = arrays.when(anneals, lambda _: _cooled(problem, state, control.cooling), state.tuning)
     return state._replace(tuning=tuning, spike_var=jnp.maximum(state.spike_var, tuning.least_spike_var)), errors
 
 
@@ -211,6 +204,18 @@ def _update_events(rules: Rules, problem: Problem, state: State, errors: Array, 
     """The state with new events and sizes, but not yet their echoes; and the innovations that they leave."""
     greedy = control.phase == Phase.CLIMB
     manner = sweep.Manner(anneals=control.phase != Phase.SAMPLE, greedy=greedy, reluctance=control.reluctance)
-    events, counts, errors = sweep.sweep(rules, problem, state, errors, seed, dice.sweep, manner)
+
+    def general(_: Swept) -> Swept:
+        return sweep.sweep(rules, problem, state, errors, seed, dice.sweep, manner)
+
+    def on_grid(_: Swept) -> Swept:
+        return grid.sweep(problem, state, errors, seed, dice.gamma_uniform[1:], dice.gamma_normal[1:], greedy)
+
+    swept = Swept(state.events, state.counts, errors)
+    if rules == Rules():
+        plain = state.rigid & (sweep.stride_of(state) == 1) & grid.resolves(state)
+        events, counts, errors = arrays.when(~plain, general, arrays.when(plain, on_grid, swept))
+    else:
+        events, counts, errors = general(swept)
     state = state._replace(events=events, counts=counts, listed=listing(events.kind != Kind.NONE))
     return population.update(rules, problem, state, seed, dice.spike_var, control.phase == Phase.ANNEAL, greedy), errors

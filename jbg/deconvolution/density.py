@@ -17,7 +17,7 @@ from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
 LEAST_EVIDENCE = 5.0  # by which events must beat the null model
 _EVENT_COST = model.E("EC",2.0)  # what an explanation must gain for each event that it needs beyond another's
-_RIGID_COST = model.E("RGC",3.0)  # the prior log odds against a trace being rigid: few that are recorded keep to the grid
+_RIGID_COST = model.E("RGC",0.0)  # the prior log odds against a trace being rigid: few that are recorded keep to the grid
 _MOST_SAY = 4  # so that the greatest repulsion needs one event in this many to depart
 
 
@@ -60,7 +60,7 @@ class Appraisal(NamedTuple):
 
 
 def appraise(rules: Rules, problem: Problem, state: State) -> Appraisal:
-    medium = window.medium_of(problem, state, state.noise.variance)
+    medium = window.medium_of(state)
     samples = echoes.span(len(state.wavelet)) + model.MOST_ORDER
     workspace = regression.workspace(samples, model.MODES, state.spike_var.dtype)
     # The slopes carry the uncertainty of the time and the stretch, so these can vary as far as the slopes reach.

@@ -113,14 +113,14 @@ def by_span(samples: Array, taps: int, extra: int = 0) -> Array:
 
 
 def synthesise(state: State, shapes: Shapes) -> Array:
-    """The sum of the state's echoes at each sample, had they these shapes. It is linear in the wavelet."""
+    """The sum of the state's echoes at each sample from `MOST_ORDER` before the first, had they these shapes. It is linear in the wavelet."""
 
     def add_echo(site: Array, event: Event, total: Array) -> Array:
         return arrays.add_at(total, site, echo(shapes, event))
 
-    total = over_events(state, add_echo, by_span(jnp.zeros_like(state.echoes), len(state.wavelet)))
-    reach = (len(total) - len(state.echoes)) // 2
-    return total[reach:-reach]
+    taps = len(state.wavelet)
+    total = over_events(state, add_echo, by_span(jnp.zeros_like(state.noise.weights), taps))
+    return total[taps - 1 + margin(taps) - model.MOST_ORDER :][: len(state.echoes)]
 
 
 def _tabulate(wavelet: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jbg._numerics import arrays
-from jbg.deconvolution import model
+from jbg.deconvolution import model, noise
 from jbg.deconvolution.model import LEVEL_BLOCK, LEVELS, Problem, State
 
 
@@ -36,7 +36,7 @@ def draw(problem: Problem, state: State, errors: Array, coin: Array, uniform: Ar
         blocks = arrays.pad(values, 0, -len(values) % LEVEL_BLOCK).reshape(-1, LEVEL_BLOCK)
         return arrays.matmul(blocks, jnp.ones(LEVEL_BLOCK, dtype))
 
-    energy = block_sums(state.tuning.weights * errors**2) / jnp.maximum(state.noise.variance, state.tuning.hot_var)
+    energy = block_sums(state.tuning.weights * errors**2) / noise.heated_variance(state)
     count = block_sums(problem.seen.ravel())
     levels, steps = jnp.asarray(LEVELS, dtype), jnp.asarray(np.log(model.LEVEL_STEPS), dtype)
     ends = arrays.pad(old, 1, 1)

@@ -121,6 +121,7 @@ class Problem(NamedTuple):
     possible: Array
     sample_count: Array
     site_count: Array
+    peak_power: Array
     priors: Priors
     least_noise_var: Array
 
@@ -173,7 +174,6 @@ class Noise(NamedTuple):
         variance: That of the innovations, at the lowest level.
         levels: For each block, an index into `LEVELS`.
         log_volume: The posterior volume of the coefficients, as in `Regression`.
-        gains: What a unit of the baseline's level, and of its slope, adds to each innovation. From the whitener.
         weights: Each innovation's relative precision. From the levels and the tuning's weights.
     """
 
@@ -182,7 +182,6 @@ class Noise(NamedTuple):
     variance: Array
     levels: Array
     log_volume: Array
-    gains: Array
     weights: Array
 
 

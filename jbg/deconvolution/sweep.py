@@ -96,22 +96,37 @@ def sweep(rules: Rules, problem: Problem, state: State, errors: Array, seed: Arr
     return Swept(end.events._replace(kind=end.events.kind[lead:][:sites]), end.counts, errors)
 
 
+def stride_of(state: State) -> Array:
+    """The sites in a cell."""
+    most = _most_stride(len(state.wavelet))
+    if most == 1:
+        return jnp.int32(1)
+    whitened = noise.whitened_wavelet(state)
+    steps = jnp.diff(whitened)
+    turn = jnp.sqrt(arrays.matmul(steps, steps) / arrays.matmul(whitened, whitened))
+    return jnp.clip(_CELL_TURN / turn, 1, most).astype(jnp.int32)
+
+
+def _most_stride(taps: int) -> int:
+    return min(-(-taps // _TAPS_A_STRIDE), _MOST_STRIDE)
+
+
 def _overhung(samples: Array, width: int) -> Array:
     return arrays.pad(samples, width, width + _LANES)
 
 
 def _plan(rules: Rules, problem: Problem, state: State, reluctance: Array) -> _Plan:
     taps = len(state.wavelet)
-    width = (CELLS + 1) * min(-(-taps // _TAPS_A_STRIDE), _MOST_STRIDE)
+    width = (CELLS + 1) * _most_stride(taps)
     reach = population.reach(rules, taps, len(problem.possible))
     samples = -(-(width + echoes.span(taps) + MOST_ORDER) // _LANES) * _LANES
-    medium = window.medium_of(problem, state, jnp.maximum(state.noise.variance, state.tuning.hot_var))
+    medium = window.medium_of(state)
     potential = population.pair_potential(rules, state, width + reach + 1, reluctance)
     return _Plan(
         width=width,
         reach=reach,
         samples=samples,
-        medium=medium._replace(seen=_overhung(medium.seen, width), roots=_overhung(medium.roots, width)),
+        medium=medium._replace(roots=_overhung(medium.roots, width)),
         scanner=_scanner(state, width, samples),
         possible=arrays.pad(problem.possible, width, width),
         site_count=problem.site_count,
@@ -122,9 +137,7 @@ def _plan(rules: Rules, problem: Problem, state: State, reluctance: Array) -> _P
 
 def _scanner(state: State, width: int, samples: int) -> Scanner:
     whitened = noise.whitened_wavelet(state)
-    steps = jnp.diff(whitened)
-    turn = jnp.sqrt(arrays.matmul(steps, steps) / arrays.matmul(whitened, whitened))
-    stride = jnp.clip(_CELL_TURN / turn, 1, width // (CELLS + 1)).astype(jnp.int32)
+    stride = stride_of(state)
     lead = width + echoes.margin(len(state.wavelet))
     padded = arrays.pad(whitened, lead, width + samples - lead - len(whitened))
 

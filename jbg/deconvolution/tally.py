@@ -8,7 +8,7 @@ from jax import Array, lax
 from jbg._numerics import arrays
 from jbg.deconvolution import echoes, noise, population
 from jbg.deconvolution.model import Shapes
-from jbg.deconvolution.model import DELAY_MODE, WAVELET_MODE, Event, Kind, Problem, State
+from jbg.deconvolution.model import DELAY_MODE, MOST_ORDER, WAVELET_MODE, Event, Kind, Problem, State
 
 _NEWTON_STEPS = 2
 
@@ -100,7 +100,7 @@ def tally(problem: Problem, state: State) -> Tally:
         signal_square=signal**2,
         spikes=jnp.minimum(arrivals.probability, 1),
         arrivals=arrivals,
-        echoes=state.echoes,
+        echoes=state.echoes[MOST_ORDER:],
         baseline=state.baseline.tangents[0],
         whitener=state.noise.whitener,
         rate=population.mean_rate(problem, state),

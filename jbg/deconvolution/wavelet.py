@@ -24,12 +24,12 @@ def information(state: State) -> Array:
     return lags + (jnp.arange(taps) == 0) * (_RIDGE * lags[0] + 1e-12)
 
 
-def improve(problem: Problem, state: State, errors: Array, shrinks: Array) -> State:
+def improve(state: State, errors: Array, shrinks: Array) -> State:
     """One step toward the least-squares wavelet, in O(nL), and then to unit energy. It is exact along its direction."""
-    gradient = single_kernel(_gradient)(problem, state, errors)
+    gradient = single_kernel(_gradient)(state, errors)
     lags = single_kernel(information)(state)
     direction = single_kernel(toeplitz.solve)(lags, gradient)
-    wavelet = state.wavelet + single_kernel(_step_length)(problem, state, errors, direction) * direction
+    wavelet = state.wavelet + single_kernel(_step_length)(state, errors, direction) * direction
     wavelet = jnp.where(shrinks, single_kernel(occam.shrunk)(wavelet, lags), wavelet)
     return single_kernel(_with_wavelet)(state, wavelet)
 
@@ -38,8 +38,7 @@ def draw(problem: Problem, state: State, errors: Array, key: Array) -> State:
     """Draw the taps from their posterior, in O(nL²), and then the scale that the likelihood cannot see."""
     taps, dtype = len(state.wavelet), state.wavelet.dtype
     tap_key, scale_key = jax.random.split(key)
-    responses = lax.map(lambda unit: single_kernel(_response)(state, unit), jnp.eye(taps, dtype=dtype))
-    columns = jax.vmap(lambda response: _whitened(problem, state, response))(responses)
+    columns = lax.map(lambda unit: single_kernel(_response)(state, unit), jnp.eye(taps, dtype=dtype))
     weighted = columns * state.noise.weights / state.noise.variance
     factor = jnp.linalg.cholesky(arrays.matmul(weighted, columns.T) + taps * jnp.eye(taps, dtype=dtype))
     gradient = arrays.matmul(weighted, errors) - taps * state.wavelet
@@ -64,19 +63,15 @@ def _rescaled(state: State, scale: Array) -> State:
 
 
 def _response(state: State, wavelet: Array) -> Array:
-    return echoes.synthesise(state, echoes.shapes_of(wavelet, state.shapes.geometry))
+    """What the events would add to the innovations, had they this wavelet."""
+    return arrays.convolve(echoes.synthesise(state, echoes.shapes_of(wavelet, state.shapes.geometry)), state.noise.whitener)
 
 
-def _whitened(problem: Problem, state: State, samples: Array) -> Array:
-    return noise.whiten(problem.seen.ravel() * samples, state.noise.whitener)
-
-
-def _gradient(problem: Problem, state: State, errors: Array) -> Array:
+def _gradient(state: State, errors: Array) -> Array:
     """Nearly the gradient: the residual under each event, added up."""
     taps = len(state.wavelet)
     scaled = errors * state.noise.weights / state.noise.variance
-    pull = problem.seen.ravel() * arrays.correlate(arrays.pad(scaled, 0, MOST_ORDER), state.noise.whitener)
-    pull = echoes.by_span(pull, taps)
+    pull = arrays.correlate(echoes.by_span(scaled, taps, MOST_ORDER), state.noise.whitener)
     ages = jnp.arange(taps, dtype=errors.dtype) - state.shapes.geometry.peak
 
     def add_event(site: Array, event: Event, total: Array) -> Array:
@@ -91,8 +86,8 @@ def _gradient(problem: Problem, state: State, errors: Array) -> Array:
     return echoes.over_events(state, add_event, jnp.zeros_like(state.wavelet))
 
 
-def _step_length(problem: Problem, state: State, errors: Array, direction: Array) -> Array:
-    column = _whitened(problem, state, _response(state, direction))
+def _step_length(state: State, errors: Array, direction: Array) -> Array:
+    column = _response(state, direction)
     weighted = state.noise.weights * column
     return arrays.divide(arrays.matmul(weighted, errors), arrays.matmul(weighted, column))
 

@@ -26,14 +26,12 @@ class Medium(NamedTuple):
     """What turns an event into columns of the regression.
 
     Attributes:
-        seen: 1 for each observed sample. Site k's span starts at entry k.
-        roots: The root of each innovation's precision, laid out in the same way.
+        roots: The root of each innovation's precision, padded so that site k's span starts at entry k.
     """
 
     shapes: Shapes
     whitener: Array
     spike_var: Array
-    seen: Array
     roots: Array
 
 
@@ -44,21 +42,20 @@ class Placed(NamedTuple):
     event: Event
 
 
-def medium_of(problem: Problem, state: State, noise_var: Array) -> Medium:
+def medium_of(state: State) -> Medium:
     """The medium of the whole trace."""
     taps = len(state.wavelet)
     return Medium(
         shapes=state.shapes,
         whitener=state.noise.whitener,
         spike_var=state.spike_var,
-        seen=echoes.by_span(problem.seen.ravel(), taps, MOST_ORDER),
-        roots=echoes.by_span(jnp.sqrt(state.noise.weights / noise_var), taps, MOST_ORDER),
+        roots=echoes.by_span(jnp.sqrt(state.noise.weights / noise.heated_variance(state)), taps, MOST_ORDER),
     )
 
 
 def cut(medium: Medium, start: Array, samples: int) -> Medium:
     """The medium of the sites from `start` on."""
-    return medium._replace(seen=arrays.cut(medium.seen, start, samples), roots=arrays.cut(medium.roots, start, samples))
+    return medium._replace(roots=arrays.cut(medium.roots, start, samples))
 
 
 def slot_of(slots: Placed, index: Array | int) -> Placed:
@@ -71,8 +68,7 @@ def with_slot(slots: Placed, index: Array | int, placed: Placed) -> Placed:
 
 def whitened(medium: Medium, site: Array, shape: Array) -> Array:
     """What a shape over a site's span adds to the scaled innovations, from the start of that span."""
-    seen = shape * arrays.cut(medium.seen, site, len(shape))
-    filtered = noise.whiten(arrays.pad(seen, 0, MOST_ORDER), medium.whitener)
+    filtered = noise.whiten(arrays.pad(shape, 0, MOST_ORDER), medium.whitener)
     return filtered * arrays.cut(medium.roots, site, len(filtered))
 
 
