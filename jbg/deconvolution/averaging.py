@@ -12,7 +12,7 @@ from jbg import _outcomes
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
-from jbg.deconvolution import chain, density, schedule
+from jbg.deconvolution import caution, chain, density, schedule
 from jbg.deconvolution.chain import Wavelet
 from jbg.deconvolution.model import E, Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
@@ -51,6 +51,7 @@ SCHEDULE = (
 )
 # Under a smooth wavelet events slide, and the chain needs up to this many times more steps to follow them.
 _SMOOTH_EFFORT = E("SL", 5)
+_DECISIVE_ODDS = 10.0  # If the search found these log odds for one kind of trace, the other needs no pilot.
 _DISAGREEMENT = 0.1  # the share of the signal's energy by which the chains' means may differ
 _SAME_PLACE = 2  # Where an event lies, within this many sites, is no disagreement.
 
@@ -68,7 +69,7 @@ class Piloted(NamedTuple):
     coloured: Array
 
 
-def average(rules: Rules, problem: Problem, key: Array, wavelet: Array, effort: Array, spikeless: Array) -> Averaged:
+def average(rules: Rules, problem: Problem, key: Array, wavelet: Array, effort: Array, spikeless: Array, rigid_odds: Array) -> Averaged:
     """`wavelet` has unit energy. `spikeless` says that the search for it found no evidence of events."""
     seed, blank = streams.seed_of(key), chain.init(problem, wavelet, rigid=True)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(tally, problem, blank))
@@ -80,16 +81,18 @@ def average(rules: Rules, problem: Problem, key: Array, wavelet: Array, effort: 
         pilot = row.start == Start.PILOT
         stage = arrays.select(best.state.rigid, row.rigid, row.free)
         stage = stage._replace(white=jnp.where(~pilot & best.coloured, 0, stage.white))
-        stage = schedule.with_effort(stage, effort * jnp.where(stage.rigid, slowness, slowness**E("FSL", 0.5)))
-        repulsion = jnp.where(pilot, 0, best.state.tuning.repulsion)
-        fresh = blank._replace(rigid=stage.rigid, tuning=blank.tuning._replace(repulsion=repulsion))
+        stage = schedule.with_effort(stage, effort * jnp.where(stage.rigid, slowness, jnp.where(pilot, 1, slowness**E("FSL", 0.5))))
+        ruled_out = pilot & stage.events & (jnp.where(stage.rigid, -rigid_odds, rigid_odds) > _DECISIVE_ODDS)
+        stage = arrays.select(ruled_out, stage._replace(settling=0, climbs=0), stage)
+        cautions = {name: jnp.where(pilot, 0, getattr(best.state.tuning, name)) for name in ("repulsion", "clutter")}
+        fresh = blank._replace(rigid=stage.rigid, tuning=blank.tuning._replace(**cautions))
         state = arrays.select(row.start == Start.BEST, best.state, fresh)
 
         end, total = schedule.run(rules, Wavelet.HOLD, problem, streams.fold_in(seed, index), state, stage, _added, nothing)
         mean = jax.tree.map(lambda values: values / jnp.maximum(stage.draws, 1).astype(values.dtype), total)
-        evidence, repulsion = single_kernel(partial(density.appraise, rules))(problem, end)
-        ended = Piloted(end._replace(tuning=end.tuning._replace(repulsion=repulsion)), density.merit(evidence, end), stage.white == 0)
-        return arrays.select(pilot & stage.events & (ended.merit > best.merit), ended, best), (mean, evidence)
+        evidence = single_kernel(partial(density.log_evidence, rules))(problem, end)
+        ended = Piloted(single_kernel(caution.cautious)(problem, end), density.merit(evidence, end), stage.white == 0)
+        return arrays.select(pilot & stage.events & ~ruled_out & (ended.merit > best.merit), ended, best), (mean, evidence)
 
     none = Piloted(blank, jnp.array(-jnp.inf, wavelet.dtype), jnp.array(False))
     _, (means, evidence) = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))

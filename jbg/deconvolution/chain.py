@@ -117,6 +117,7 @@ def init(problem: Problem, taps: Array, rigid: Array | bool) -> State:
             weights=seen,
             least_spike_var=model.LEAST_SNR * power,
             repulsion=zero,
+            clutter=zero,
             hot_var=power,
             snr=zero + model.LEAST_SNR,
             rate=zero,

@@ -17,8 +17,6 @@ from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
 LEAST_EVIDENCE = 5.0  # by which events must beat the null model
 _EVENT_COST = model.E("EC",2.0)  # what an explanation must gain for each event that it needs beyond another's
-_RIGID_COST = model.E("RGC",0.0)  # the prior log odds against a trace being rigid: few that are recorded keep to the grid
-_MOST_SAY = 4  # so that the greatest repulsion needs one event in this many to depart
 
 
 def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
@@ -33,7 +31,7 @@ def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
         + noise.log_order_prior(state.noise.order.astype(state.spike_var.dtype))
         - jnp.sum(state.noise.whitener[1:] ** 2) / 2
         + jnp.where(state.rigid, 0, levels.log_prior(state.noise.levels, state.spike_var.dtype))
-        - _RIGID_COST * (state.rigid & (state.listed.count > 0))
+        - state.tuning.clutter * jnp.sum(state.counts)
         - _repulsion(rules, state)
         + _log_baseline_prior(problem, state)
     )
@@ -45,46 +43,26 @@ def log_likelihood(problem: Problem, state: State) -> Array:
     return jnp.sum(arrays.times_log(problem.seen.ravel(), precision / math.tau) - squares) / 2
 
 
-class Appraisal(NamedTuple):
-    """What is read off a state at a local maximum.
+def log_evidence(rules: Rules, problem: Problem, state: State) -> Array:
+    """ln p(trace, the events' sites and kinds | wavelet), by Laplace's method about a state at a local maximum.
 
-    Attributes:
-        log_evidence: ln p(trace, the events' sites and kinds | wavelet), by Laplace's method. Each event's volume is
-            taken as if it stood alone, which errs against events that overlap.
-        repulsion: What a false event beside a true one could gain from the mean echo's departure from a stretched
-            wavelet, and so what the prior should ask of a neighbour.
+    Each event's volume is taken as if it stood alone, which errs against events that overlap.
     """
-
-    log_evidence: Array
-    repulsion: Array
-
-
-def appraise(rules: Rules, problem: Problem, state: State) -> Appraisal:
     medium = window.medium_of(state)
     samples = echoes.span(len(state.wavelet)) + model.MOST_ORDER
     workspace = regression.workspace(samples, model.MODES, state.spike_var.dtype)
+    empty = regression.start(workspace, jnp.zeros(samples, workspace.dtype))
     # The slopes carry the uncertainty of the time and the stretch, so these can vary as far as the slopes reach.
     reach = math.sqrt(math.tau) * model.SLOPE_DEVIATION
     log_delay_width = jnp.log(jnp.minimum(reach / state.shapes.geometry.frequency, 1))
     log_stretch_width = jnp.log(reach / state.shapes.geometry.stretch_gain)
-    first = jnp.int32(0)
 
-    def add_event(site: Array, event: Event, totals: Appraisal) -> Appraisal:
-        near = window.cut(medium, site, samples)
-        alone = regression.start(workspace, window.whitened(near, first, echoes.echo(state.shapes, event)))
+    def add_volume(site: Array, event: Event, total: Array) -> Array:
+        total += window.add_event(window.cut(medium, site, samples), empty, window.Placed(jnp.int32(0), event)).log_volume
+        return total + (event.kind >= Kind.TIMED) * log_delay_width + (event.kind >= Kind.STRETCHED) * log_stretch_width
 
-        def fit_as(_: None, kind: Array) -> tuple[None, tuple[Array, Array]]:
-            fit = window.add_event(near, alone, window.Placed(first, event._replace(kind=kind)))
-            return None, (fit.log_volume, arrays.matmul(fit.residual[:samples], fit.residual[:samples]))
-
-        volumes, misfits = lax.scan(fit_as, None, jnp.stack([event.kind, jnp.minimum(event.kind, Kind.STRETCHED)]))[1]
-        widths = (event.kind >= Kind.TIMED) * log_delay_width + (event.kind >= Kind.STRETCHED) * log_stretch_width
-        gain = jnp.clip((misfits[1] - misfits[0]) / 2, 0, _MOST_SAY * model.MOST_REPULSION)
-        return Appraisal(totals.log_evidence + volumes[0] + widths, totals.repulsion + gain)
-
-    totals = echoes.over_events(state, add_event, Appraisal(state.noise.log_volume + state.baseline.log_volume, _zero(state)))
-    mean_gain = arrays.divide(totals.repulsion, jnp.sum(state.counts))
-    return Appraisal(log_joint(rules, problem, state) + totals.log_evidence, jnp.minimum(mean_gain, model.MOST_REPULSION))
+    volume = echoes.over_events(state, add_volume, state.noise.log_volume + state.baseline.log_volume)
+    return log_joint(rules, problem, state) + volume
 
 
 def merit(log_evidence: Array, state: State) -> Array:

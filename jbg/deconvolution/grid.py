@@ -14,7 +14,7 @@ from jbg.inference import sliding
 from jbg.inference.window import Prior
 
 # The updates square the problem, so past this ratio of an event's energy to the noise, rounding would steer them.
-_MOST_SNR = {"float32": 1e5, "float64": 1e9}
+_MOST_SNR = {"float32": 1e6, "float64": 1e9}
 _STEP = 2  # of the seed's stream
 
 
@@ -39,7 +39,7 @@ def sweep(problem: Problem, state: State, errors: Array, seed: Array, uniform: A
         residual=arrays.pad(errors, taps - 1, taps - 1 + MOST_ORDER),
         weights=arrays.pad(precision, taps - 1, taps - 1 + MOST_ORDER),
         wavelet=noise.whitened_wavelet(state),
-        prior=Prior(jnp.log(events / gaps), state.spike_var, greedy),
+        prior=Prior(jnp.log(events / gaps) - state.tuning.clutter, state.spike_var, greedy),
     )
     present = swept.signal != 0
     return Swept(

@@ -45,7 +45,6 @@ KINDS = Kind.LOOSE + len(LOOSENESS)
 # event is as likely to have one looseness as another.
 KIND_COUNTS = np.array([0, 0, 0.6, 0.2, 0.2])
 CORE_TURN = E("CORE",1.5)
-MOST_REPULSION = E("P",25)
 CROWDING_SPACINGS = E("CR",10)
 STRETCH_SCALE = 0.2  # of a Laplace prior on the logarithm of the stretch
 MOST_STRETCH = 1.0  # in that logarithm; wider echoes would not fit their span
@@ -220,6 +219,7 @@ class Tuning(NamedTuple):
     rate: Array
     loose_share: Array
     repulsion: Array
+    clutter: Array
 
 
 class State(NamedTuple):

@@ -79,7 +79,7 @@ def run(
     record: Any = None,
 ) -> tuple[State, Any]:
     """The state after a stage, and `record` after keep(problem, record, number of the draw, state) at each draw."""
-    kernel = single_kernel(partial(_run, rules, mode, keep))
+    kernel = (single_kernel if E("SK",1) else lambda f:f)(partial(_run, rules, mode, keep))
     return kernel(problem, seed, state, jax.tree.map(jnp.asarray, stage), record)
 
 

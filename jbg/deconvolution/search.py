@@ -72,10 +72,10 @@ class Round(NamedTuple):
     rival: bool = False
 
 
-_RIGID = Stage(rigid=True, cooling=E("RC", 1.6), settling=int(E("RS", 6)), white=3, held=0)
+_RIGID = Stage(rigid=True, cooling=E("RC", 1.5), settling=int(E("RS", 8)), white=3, held=0)
 _FREE = Stage(cooling=E("FC", 1.5), settling=int(E("FS", 10)), white=5, held=2, climbs=3)
-_QUICK = _RIGID._replace(cooling=E("QC", 2.0), settling=int(E("QS", 4)), white=2)
-_SLOW = _RIGID._replace(cooling=1.3, settling=int(E("SS", 30)))
+_QUICK = _RIGID._replace(cooling=E("QC", 1.7), settling=int(E("QS", 6)), white=2)
+_SLOW = _RIGID._replace(cooling=1.3, settling=int(E("SS", 50)))
 _variation = partial(Start, stage=_QUICK, inherits=True)
 
 ROUNDS = (
@@ -86,14 +86,14 @@ ROUNDS = (
             Start(Source.WINDOW, _RIGID._replace(white=0), k=0),
             Start(Source.SPECTRUM, _RIGID),
             Start(Source.WINDOW, _RIGID, k=1),
-            Start(Source.SPECTRUM, _FREE, width=0.3),
             Start(Source.SPECTRUM, _RIGID, phase=0.5),
-            Start(Source.WINDOW, _FREE._replace(white=0), k=0, width=0.5),
             Start(Source.WINDOW, _RIGID, k=2),
-            Start(Source.WINDOW, _FREE, k=1, width=0.4),
+            Start(Source.WINDOW, _RIGID, k=0, width=0.5),
             Start(Source.SPECTRUM, _RIGID, phase=0.25),
+            Start(Source.WINDOW, _RIGID._replace(white=0), k=1),
             Start(Source.WINDOW, _RIGID._replace(white=0), k=3),
             Start(Source.SPECTRUM, _RIGID, phase=0.75),
+            Start(Source.WINDOW, _RIGID, k=4),
         ],
         patience=2,
         fresh=True,
@@ -101,12 +101,15 @@ ROUNDS = (
     Round([Start(Source.PARENT, _FREE)]),
     Round(
         [
+            Start(Source.SPECTRUM, _FREE, width=0.3, parent=Parent.FREE),
+            Start(Source.WINDOW, _FREE._replace(white=0), k=0, width=0.5, parent=Parent.FREE),
+            Start(Source.WINDOW, _FREE, k=1, width=0.4, parent=Parent.FREE),
             Start(Source.PARENT, _FREE, parent=Parent.FREE),
             Start(Source.PRUNED, _FREE, parent=Parent.FREE, k=32, width=0.5),
             Start(Source.PARENT, _RIGID, parent=Parent.FREE),
         ],
-        laps=4,
-        patience=4,
+        laps=3,
+        patience=6,
         rival=True,
     ),
     Round(
@@ -120,16 +123,21 @@ ROUNDS = (
     Round([Start(Source.PARENT, _SLOW, inherits=True)]),
 )
 _SAME_MERIT = 3.0
+_PARSIMONY = 0.8
 _LEAST_GAIN = 0.5  # so that rounding never chooses between equal runs
 _SAME_SHAPE = 0.95  # a correlation
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
 
 
 class Learned(NamedTuple):
-    """An estimated wavelet of unit energy, and the search's `jbg.Status` for it."""
+    """An estimated wavelet of unit energy, and the search's `jbg.Status` for it.
+
+    `rigid_odds` are the log odds that the search found for rigid events on the grid, over free ones.
+    """
 
     wavelet: Any
     status: Any
+    rigid_odds: Any
 
 
 class _Run(NamedTuple):
@@ -153,6 +161,7 @@ class _Search(NamedTuple):
     tried: Array  # in this round
     confirmed: Array  # since the last real gain
     votes: Array  # runs from the data that ended with the best wavelet's shape
+    rigid_merit: Array  # the best of a rigid run
     best: _Run
     free: _Run
     null: _Run
@@ -181,18 +190,18 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         rigid=no,
         coloured=no,
     )
-    first = _Search(round=zero, runs=zero, tried=zero, confirmed=zero, votes=zero, best=none, free=none, null=none)
+    first = _Search(round=zero, runs=zero, tried=zero, confirmed=zero, votes=zero, rigid_merit=lowest, best=none, free=none, null=none)
     search = lax.while_loop(lambda search: search.round < len(ROUNDS), attempt, first)
     status = _outcomes.first_status(
         (~(search.best.evidence > search.null.evidence + density.LEAST_EVIDENCE), Status.NO_SPIKES),
         (search.votes < 2, Status.DISAGREEMENT),
     )
-    return Learned(search.best.wavelet, status)
+    return Learned(search.best.wavelet, status, search.rigid_merit - search.free.merit)
 
 
 def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage) -> _Run:
     simplified, cost = occam.simplified(state.wavelet, toeplitz.matrix(single_kernel(wavelet.information)(state)))
-    evidence = single_kernel(partial(density.appraise, rules))(problem, state).log_evidence - cost
+    evidence = single_kernel(partial(density.log_evidence, rules))(problem, state) - cost
     amplitudes = population.amplitudes(state)
     turns = math.tau * state.events.delay
     return _Run(
@@ -226,7 +235,7 @@ def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
     stage = start.stage
     freed = _FREE._replace(settling=jnp.maximum(stage.settling, _FREE.settling), cooling=jnp.minimum(stage.cooling, _FREE.cooling))
     stage = arrays.select(start.inherits & ~parent.rigid, freed, stage)
-    stage = stage._replace(white=jnp.where(~now.fresh & parent.coloured, 0, stage.white))
+    stage = stage._replace(white=jnp.where((start.source >= Source.PRUNED) & parent.coloured, 0, stage.white))
     lap = jnp.where(now.fresh, lap, 0)
     start = start._replace(
         # A round of one run spends more effort on that run, and the others on more runs.
@@ -277,13 +286,14 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     exhausted = (tried >= effort * now.laps * now.starts) | (confirmed >= effort * now.patience)
     finished = (now.starts == 1) | (exhausted & (tried >= 2))
     following = search.round + finished
-    unrivalled = best.rigid & (free.count >= best.count)
+    unrivalled = best.rigid & (free.count >= _PARSIMONY * best.count - 1)
     return _Search(
         round=following + (finished & _round(jnp.minimum(following, len(ROUNDS) - 1)).rival & unrivalled),
         runs=search.runs + 1,
         tried=jnp.where(finished, 0, tried),
         confirmed=jnp.where(finished, 0, confirmed),
         votes=votes,
+        rigid_merit=jnp.where(run.rigid, jnp.maximum(merit, search.rigid_merit), search.rigid_merit),
         best=best,
         free=free,
         null=arrays.select(null, run, search.null),

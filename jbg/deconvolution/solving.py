@@ -58,7 +58,7 @@ def deconvolve(
     estimated = wavelet is None or isinstance(wavelet, Learned)
     if wavelet is None:
         taps = options.checked_length(wavelet_length, traces)
-        learned = Learned(np.zeros(taps, traces.dtype), np.zeros((), np.int32))
+        learned = Learned(np.zeros(taps, traces.dtype), np.zeros((), np.int32), np.zeros((), traces.dtype))
     else:
         learned = _checked_wavelet(wavelet, traces.dtype)
         taps = learned.wavelet.shape[-1]
@@ -70,7 +70,7 @@ def deconvolve(
             kernel,
             keys,
             traces=(traces, 1),
-            learned=(learned, Learned(wavelet=1, status=0)),
+            learned=(learned, Learned(wavelet=1, status=0, rigid_odds=0)),
             effort=(np.asarray(effort, traces.dtype), 0),
             origin=(np.asarray(origin, np.int32), 0),
             offset=(offset, 0),
@@ -78,7 +78,9 @@ def deconvolve(
 
     fitting = partial(dispatch.heavy, _fit, (rules,), _NUMBERS_A_SITE * (traces.shape[-1] + taps))
     if wavelet is None:
-        apply(fitting(only_compile=True), learned)  # in the background, while the search compiles and runs
+        # The two halves compile side by side, the longer first.
+        learn(keys, traces, taps, rules, effort, shared, only_compile=True)
+        apply(fitting(only_compile=True), learned)
         learned = learn(keys, traces, taps, rules, effort, shared)
     return jax.device_put(apply(fitting(), learned), may_alias=True)
 
@@ -107,7 +109,7 @@ def learn_wavelet(
     return jax.device_put(learn(keys, traces, taps, rules, checks.positive("effort", effort), shared))
 
 
-def learn(keys: Array, traces: Any, taps: int, rules: Rules, effort: float, shared: bool) -> Learned:
+def learn(keys: Array, traces: Any, taps: int, rules: Rules, effort: float, shared: bool, only_compile: bool = False) -> Learned:
     """`learn_wavelet` on checked arguments, with a key for each trace."""
     if shared and keys.ndim and keys.shape[-1] > 1:
         spread = excerpt.spread_traces(keys.shape[-1], traces.shape[-1])
@@ -116,15 +118,15 @@ def learn(keys: Array, traces: Any, taps: int, rules: Rules, effort: float, shar
         traces = traces[..., spread % traces.shape[-2], :]
     else:
         traces = traces[..., None, :]
-    kernel = dispatch.heavy(_learn, (rules, taps), _NUMBERS_A_SITE * traces.shape[-2] * (traces.shape[-1] + taps))
+    kernel = dispatch.heavy(_learn, (rules, taps), _NUMBERS_A_SITE * traces.shape[-2] * (traces.shape[-1] + taps), only_compile)
     return batching.broadcast_call(kernel, keys, traces=(traces, 2), effort=(np.asarray(effort, traces.dtype), 0))
 
 
 def _checked_wavelet(wavelet: Any, dtype: np.dtype) -> Learned:
-    taps, status = wavelet if isinstance(wavelet, Learned) else (wavelet, 0)
+    taps, status, odds = wavelet if isinstance(wavelet, Learned) else (wavelet, 0, 0)
     taps = checks.real_array("wavelet", taps, 1)
     checks.whole("the length of wavelet", taps.shape[-1], most=MOST_TAPS)
-    return Learned(taps.astype(dtype), checks.real_array("the status of wavelet", status).astype(np.int32))
+    return Learned(taps.astype(dtype), checks.real_array("the status of wavelet", status).astype(np.int32), checks.real_array("the odds of wavelet", odds).astype(dtype))
 
 
 def _learn(rules: Rules, taps: int, key: Array, traces: Array, effort: Array) -> Learned:
@@ -133,10 +135,10 @@ def _learn(rules: Rules, taps: int, key: Array, traces: Array, effort: Array) ->
     counts = (cleaned.status == 0) | jnp.all(cleaned.status != 0)
     rows = excerpt.excerpt(jax.tree.map(lambda values: values * counts[:, None], cleaned.observed), taps)
     problem = chain.problem_of(rows, taps, Priors())
-    wavelet, status = search.find_wavelet(rules, taps, problem, jax.random.fold_in(key, _SEARCH_STREAM), effort)
+    wavelet, status, odds = search.find_wavelet(rules, taps, problem, jax.random.fold_in(key, _SEARCH_STREAM), effort)
     if not rules.positive:
         wavelet *= jnp.sign(wavelet[jnp.argmax(jnp.abs(wavelet))])
-    return Learned(wavelet, status)
+    return Learned(wavelet, status, odds)
 
 
 def _fit(rules: Rules, key: Array, trace: Array, learned: Learned, effort: Array, origin: Array, offset: Array) -> Fit:
@@ -147,7 +149,7 @@ def _fit(rules: Rules, key: Array, trace: Array, learned: Learned, effort: Array
     usable = jnp.isfinite(peak) & (peak > 0)
     problem = chain.problem_of(jax.tree.map(lambda values: values[None], cleaned.observed), taps, Priors())
     unit_wavelet = jnp.where(usable, wavelet / norm, taps**-0.5)
-    mean, advice = averaging.average(rules, problem, key, unit_wavelet, effort, learned.status == Status.NO_SPIKES)
+    mean, advice = averaging.average(rules, problem, key, unit_wavelet, effort, learned.status == Status.NO_SPIKES, learned.rigid_odds)
     status = _outcomes.first_status(
         (cleaned.status != 0, cleaned.status),
         (~usable, Status.BAD_PARAMETERS),

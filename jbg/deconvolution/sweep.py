@@ -186,7 +186,7 @@ def _move(
         return total + stays * arrays.cut(plan.both_ways, width + 2 * reach - arrays.at(near.places, index), width)
 
     counts = now.counts - _movable_counts(slots, dtype)
-    log_odds = population.log_odds(problem.priors.rate, jnp.sum(counts) + filled[RESHAPED], plan.site_count)
+    log_odds = population.log_odds(problem.priors.rate, jnp.sum(counts) + filled[RESHAPED], plan.site_count) - state.tuning.clutter
     # An event is picked from one more than its absence is, and has a cell's sites to choose from.
     rest = (last - first - filled[PLACED]).astype(dtype)
     log_odds += jnp.log(jnp.where(manner.greedy, 1, plan.scanner.stride * (rest + 1) / (rest + 2)))
