@@ -4,9 +4,13 @@ import contextlib
 import os
 
 import jax
+import numpy as np
 import platformdirs
 
 import jbg
+
+_SAMPLES_A_CHUNK = {"cpu": 1 << 15}  # for each device
+_SAMPLES_AN_ACCELERATOR_CHUNK = 1 << 23
 
 
 def start() -> None:
@@ -20,6 +24,17 @@ def start() -> None:
         if os.name != "posix" or (cache.stat().st_uid == os.getuid() and not cache.stat().st_mode & 0o077):
             jax.config.update("jax_compilation_cache_dir", str(cache))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+
+
+def chunk_size(length: int) -> int:
+    """How many traces of this length keep every device busy, in little memory."""
+    samples = _SAMPLES_A_CHUNK.get(jax.default_backend(), _SAMPLES_AN_ACCELERATOR_CHUNK)
+    return jax.local_device_count() * max(samples // length, 1)
+
+
+@jax.jit
+def trace_keys(seed: int, numbers: np.ndarray) -> jax.Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
 
 
 def padded_length(length: int) -> int:

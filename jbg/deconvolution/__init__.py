@@ -2,8 +2,9 @@
 
 from jbg.deconvolution.excerpt import spread_traces
 from jbg.deconvolution.results import Fit
+from jbg.deconvolution.sampling import Posterior, posterior
 from jbg.deconvolution.search import Learned
 from jbg.deconvolution.solving import deconvolve, learn_wavelet
 from jbg.deconvolution.table import events
 
-__all__ = ["Fit", "Learned", "deconvolve", "events", "learn_wavelet", "spread_traces"]
+__all__ = ["Fit", "Learned", "Posterior", "deconvolve", "events", "learn_wavelet", "posterior", "spread_traces"]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -36,6 +37,10 @@ def checked_rules(positive: bool, min_distance: int | None) -> Rules:
     checks.choice("positive", positive, (False, True))
     distance = 0 if min_distance is None else checks.whole("min_distance", min_distance, 0)
     return Rules(bool(positive), max(distance, 1))
+
+
+def resolved_origin(origin: Array, wavelet: Array) -> Array:
+    return jnp.where(origin == LARGEST_TAP, jnp.argmax(jnp.abs(wavelet)).astype(jnp.int32), origin)
 
 
 def checked_origin(origin: int | None, taps: int, default: int) -> int:

@@ -1,19 +1,68 @@
 """`posterior`: draws of the signal, the wavelet and the parameters together."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg import _outcomes, deconvolution
-from jbg._backend import batching
+from jbg import _outcomes
+from jbg._backend import batching, streams
+from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays, checks
-from jbg.estimation import bayesian, cleaning
-from jbg.estimation.bayesian import Draw, Priors
-from jbg.inference.problem import Observed
-from jbg.inference.window import Rules
+from jbg.deconvolution import caution, chain, cleaning, convergence, options, results, schedule, solving, tally
+from jbg.deconvolution.chain import Wavelet
+from jbg.deconvolution.cleaning import Cleaned
+from jbg.deconvolution.model import Problem, Rules, State
+from jbg.deconvolution.schedule import Stage
+from jbg.deconvolution.search import Learned
+from jbg.estimation.bayesian import Priors
+from jbg.status import Status
+
+MOST_R_HAT = 1.01
+_FEWEST_DRAWS = 4  # for an R-hat
+_STEPS_A_DRAW = 3
+_ALWAYS = 1 << 30
+# A pilot finds the events under the search's wavelet. The chain then sets its tuning, lets the wavelet go, and draws.
+SCHEDULE = (
+    Stage(cooling=1.15, settling=20, white=6, held=_ALWAYS, climbs=3),
+    Stage(settling=10, white=0, held=10, reluctance=0.0, draws=1, climbs=0),
+)
+_JUDGED = ("wavelet", "offset", "rate", "spike_var", "noise_var")
+
+
+@jax.tree_util.register_pytree_node_class
+class Posterior(dict[str, Array]):
+    """Draws by name, with a verdict on them for each trace.
+
+    Attributes:
+        r_hat: The worst R-hat of the signal, the wavelet's taps, the offset, the rate and the two variances.
+        status: A `jbg.Status`, which is `DISAGREEMENT` where `r_hat` is over 1.01.
+    """
+
+    def __init__(self, draws: dict[str, Array], r_hat: Array, status: Array) -> None:
+        super().__init__(draws)
+        self.r_hat, self.status = r_hat, status
+
+    def tree_flatten(self) -> tuple[tuple, None]:
+        return (dict(self), self.r_hat, self.status), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple) -> "Posterior":
+        return cls(*children)
+
+
+class _Draw(NamedTuple):
+    """In the chain's own units."""
+
+    signal: Array
+    wavelet: Array
+    offset: Array
+    count: Array
+    spike_var: Array
+    noise_var: Array
+    noise_ar: Array
 
 
 def posterior(
@@ -21,86 +70,134 @@ def posterior(
     traces: Any,
     wavelet_length: int,
     *,
+    positive: bool = False,
+    min_distance: int | None = None,
     chains: int = 4,
     draws: int = 500,
     warm_up: int = 200,
     origin: int | None = None,
     priors: Priors | None = None,
-) -> dict[str, Array]:
-    """Sample the model offset + wavelet * signal + white noise, each chain from its own blind search.
+) -> Posterior:
+    """Sample the model that `deconvolve` fits, the wavelet included. Each chain starts from its own blind search.
 
-    Returns `signal`, `wavelet`, `offset`, `rate`, `spike_var` and `noise_var`, shaped (chain, draw, ...)
-    after any leading axes of `traces`, which ArviZ reads as they are. Every draw is scaled to a wavelet of
-    unit energy and aligned, in sign and shift, with the first chain's start. A failed trace gives NaN.
+    Args:
+        key, traces, wavelet_length, positive, min_distance, origin: As for `deconvolve`.
+        chains: How many chains there are for each trace.
+        draws, warm_up: How many draws each chain keeps, and how many it discards before those.
+        priors: Those of the rate, the variances and the offset.
+
+    Returns:
+        `signal`, `wavelet`, `offset` (the baseline's mean), `rate`, `spike_var`, `noise_var` and `noise_ar`, shaped
+        (chain, draw, ...) after any leading axes of `traces`, which ArviZ reads as they are. Every draw is scaled to
+        a wavelet of unit energy, and aligned with the first chain's start in shift and, unless `positive`, in sign.
+        A failed trace gives NaN. The dictionary's `status` says whether the chains agree.
     """
-    key, traces = checks.keys(key), deconvolution.checked_traces(traces)
-    taps = deconvolution.checked_length(wavelet_length, traces)
-    origin = deconvolution.LARGEST_TAP if origin is None else checks.whole("origin", origin, 0, taps - 1)
-    sizes = checks.whole("chains", chains), checks.whole("draws", draws), checks.whole("warm_up", warm_up, 0)
-    traces, offset = deconvolution.within_precision(traces)
+    key = checks.keys(key)
+    traces, offset = options.checked_traces(traces)
+    taps, rules = options.checked_length(wavelet_length, traces), options.checked_rules(positive, min_distance)
+    origin = options.checked_origin(origin, taps, default=options.LARGEST_TAP)
+    chains, draws = checks.whole("chains", chains), checks.whole("draws", draws)
+    warm_up = checks.whole("warm_up", warm_up, 0)
+
     keys = batching.replicate_keys(key, batching.batch_shape(key, traces=(traces, 1)))
-    keys = jax.vmap(partial(jax.random.split, num=sizes[0]))(keys.ravel()).reshape(*keys.shape, sizes[0])
-    starts = deconvolution.learn_wavelet(keys, traces[..., None, :], taps, Rules(), 1.0, False).wavelet
-    return _sample(keys, traces[..., None, :], starts, offset, origin, priors or Priors(), *sizes[1:])
+    keys = jax.vmap(partial(jax.random.split, num=chains))(keys.ravel()).reshape(*keys.shape, chains)
+    traces = traces[..., None, :]
+    starts = solving.learn(keys, traces, taps, rules, effort=1.0, shared=False)
+    return _sample(rules, draws, keys, traces, starts, offset, origin, warm_up, priors or Priors())
 
 
-@partial(jax.jit, static_argnums=(6, 7))
-def _sample(
-    keys: Array, traces: Array, starts: Array, offset: Any, origin: int, priors: Priors, draws: int, warm_up: int
-) -> dict[str, Array]:
+@partial(jax.jit, static_argnums=(0, 1))
+def _sample(rules: Rules, draws: int, keys: Array, traces: Array, starts: Learned, offset: Any, origin: int, warm_up: int, priors: Priors) -> Posterior:
     priors = jax.tree.map(lambda value: jnp.asarray(value, traces.dtype), priors)
-    return batching.broadcast_call(
-        batching.rows(partial(_chain, draws, warm_up), batching.chunk_width(4 * draws * traces.shape[-1], 1)),
+    found, status = batching.broadcast_call(
+        batching.rows(partial(_chain, rules, draws), batching.chunk_width(4 * draws * traces.shape[-1], 1)),
         keys,
         traces=(traces, 1),
-        start=(starts, 1),
-        reference=(starts[..., :1, :], 1),
+        start=(starts, Learned(wavelet=1, status=0, rigid_odds=0)),
+        reference=(starts.wavelet[..., :1, :], 1),
         offset=(jnp.asarray(offset, traces.dtype)[..., None], 0),
         origin=(jnp.asarray(origin, jnp.int32), 0),
+        warm_up=(jnp.asarray(warm_up, jnp.int32), 0),
         priors=(priors, jax.tree.map(lambda _: 0, priors)),
     )
+    r_hat = _worst_r_hat(found, keys.shape) if draws >= _FEWEST_DRAWS else jnp.full(keys.shape[:-1], jnp.inf, traces.dtype)
+    status = _outcomes.first_status(
+        (status[..., 0] != 0, status[..., 0]),
+        (jnp.all(starts.status == Status.NO_SPIKES, -1), Status.NO_SPIKES),
+        (~(r_hat <= MOST_R_HAT), Status.DISAGREEMENT),
+    )
+    return Posterior(found, *_outcomes.with_status(status, r_hat))
+
+
+def _worst_r_hat(found: dict[str, Array], shape: tuple[int, ...]) -> Array:
+    """`shape` is the traces' leading axes, and then the chains'."""
+    draws = found["rate"].shape[-1]
+    judged = jnp.concatenate([found[name].reshape(*shape, draws, -1) for name in _JUDGED], -1)
+    each = jnp.vectorize(convergence.r_hat, signature="(c,d)->()")(jnp.moveaxis(judged, -1, 0))
+    return jnp.maximum(jnp.max(each, 0), jnp.vectorize(convergence.pooled_r_hat, signature="(c,d,n)->()")(found["signal"]))
 
 
 def _chain(
-    draws: int,
-    warm_up: int,
-    key: Array,
-    trace: Array,
-    start: Array,
-    reference: Array,
-    offset: Array,
-    origin: Array,
-    priors: Priors,
-) -> dict[str, Array]:
-    taps, cleaned = len(start), cleaning.clean(trace, len(start))
-    origin = jnp.where(origin == deconvolution.LARGEST_TAP, jnp.argmax(jnp.abs(reference)), origin)
+    rules: Rules, draws: int, key: Array, trace: Array, start: Learned, reference: Array, offset: Array, origin: Array, warm_up: Array, priors: Priors
+) -> tuple[dict[str, Array], Array]:
+    taps, seed = len(reference), streams.seed_of(key)
+    cleaned = cleaning.clean(trace, taps)
+    problem = chain.problem_of(jax.tree.map(lambda values: values[None], cleaned.observed), taps, priors)
+    first = chain.init(problem, start.wavelet, rigid=start.rigid_odds > 0)
 
-    def advance(draw: Draw, index: Array, observed: Observed) -> Draw:
-        return bayesian.step(jax.random.fold_in(key, index), draw, observed, priors)
+    def run(carry: tuple[State, _Draw], index: Array) -> tuple[tuple[State, _Draw], None]:
+        state, kept = carry
+        stage = schedule.row_of(SCHEDULE, index)
+        stage = stage._replace(draws=stage.draws * _STEPS_A_DRAW * (warm_up + draws))
+        state, (kept, _) = schedule.run(rules, Wavelet.DRAW, problem, streams.fold_in(seed, index), state, stage, _keep, (kept, warm_up))
+        return (single_kernel(caution.cautious)(problem, state), kept), None
 
-    def turn(draw: Draw, index: Array) -> tuple[Draw, dict[str, Array]]:
-        # The first half of the warm-up holds the wavelet, and lets the noise fall slowly, while spikes enter.
-        held = draw._replace(wavelet=start, noise_var=jnp.maximum(draw.noise_var, 0.85 ** index.astype(trace.dtype)))
-        held = held._replace(signal=draw.signal * jnp.sum(draw.wavelet * start))
-        draw = advance(arrays.select(index < warm_up // 2, held, draw), index, cleaned.observed)
-        return draw, aligned(draw)
+    blank = jax.tree.map(lambda field: jnp.zeros((draws, *field.shape), field.dtype), jax.eval_shape(_draw_of, problem, first))
+    (_, kept), _ = lax.scan(run, (first, blank), jnp.arange(len(SCHEDULE), dtype=jnp.int32))
 
-    def aligned(draw: Draw) -> dict[str, Array]:
-        overlaps = arrays.back_project(draw.wavelet, reference)
-        best = jnp.argmax(jnp.abs(overlaps))
-        late, norm = best - (taps - 1), jnp.linalg.norm(draw.wavelet) * jnp.sign(overlaps[best])
-        signal = lax.dynamic_slice_in_dim(arrays.shift(draw.signal, late), taps - 1 - origin, len(trace))
-        size = norm * cleaned.scale
-        return {
-            "signal": size * signal,
-            "wavelet": arrays.shift(draw.wavelet, -late) / norm,
-            "offset": offset + cleaned.offset + cleaned.scale * draw.offset,
-            "rate": draw.rate,
-            "spike_var": size**2 * draw.spike_var,
-            "noise_var": cleaned.scale**2 * draw.noise_var,
-        }
+    origin = options.resolved_origin(origin, reference)
+    found = jax.vmap(partial(_aligned, rules, cleaned, reference, origin))(kept)
+    events, gaps = problem.priors.rate
+    found["rate"] = jax.random.beta(jax.random.fold_in(key, len(SCHEDULE)), events + kept.count, gaps + problem.site_count - kept.count, dtype=trace.dtype)
+    found["offset"] += offset
+    return _outcomes.with_status(cleaned.status, found)
 
-    zero = jnp.zeros((), trace.dtype)
-    first = Draw(jnp.zeros(len(trace) + taps - 1, trace.dtype), start, zero, zero + 0.02, zero + 20, zero + 1)
-    kept = jax.tree.map(lambda values: values[warm_up:], lax.scan(turn, first, jnp.arange(warm_up + draws))[1])
-    return _outcomes.with_status(cleaned.status, kept)[0]
+
+def _draw_of(problem: Problem, state: State) -> _Draw:
+    return _Draw(
+        signal=tally.on_sites(state)[0],
+        wavelet=state.wavelet,
+        offset=arrays.matmul(problem.seen.ravel(), state.baseline.tangents[0]) / problem.sample_count,
+        count=jnp.sum(state.counts),
+        spike_var=state.spike_var,
+        noise_var=state.noise.variance,
+        noise_ar=0 - state.noise.whitener[1:],
+    )
+
+
+def _keep(problem: Problem, record: tuple[_Draw, Array], step: Array, state: State) -> tuple[_Draw, Array]:
+    """Store the state at every `_STEPS_A_DRAW`th step after the warm-up, whose length the record holds too."""
+    kept, warm_up = record
+    number = step // _STEPS_A_DRAW - warm_up
+
+    def store(kept: _Draw) -> _Draw:
+        return jax.tree.map(lambda field, entry: arrays.put(field, number, entry), kept, single_kernel(_draw_of)(problem, state))
+
+    return arrays.when((step % _STEPS_A_DRAW == 0) & (number >= 0), store, kept), warm_up
+
+
+def _aligned(rules: Rules, cleaned: Cleaned, reference: Array, origin: Array, draw: _Draw) -> dict[str, Array]:
+    """A draw in the user's units, with the scale, shift and sign that the data cannot fix taken from `reference`."""
+    overlaps = arrays.back_project(draw.wavelet, reference)
+    best = jnp.argmax(overlaps if rules.positive else jnp.abs(overlaps))
+    late = best - (len(reference) - 1)
+    norm = jnp.linalg.norm(draw.wavelet) * (1 if rules.positive else jnp.sign(overlaps[best]))
+    size = norm * cleaned.scale
+    return {
+        "signal": size * results.on_samples(arrays.shift(draw.signal, late), cleaned, origin),
+        "wavelet": arrays.shift(draw.wavelet, -late) / norm,
+        "offset": cleaned.offset + cleaned.scale * draw.offset,
+        "spike_var": size**2 * draw.spike_var,
+        "noise_var": cleaned.scale**2 * draw.noise_var,
+        "noise_ar": draw.noise_ar,
+    }

@@ -41,7 +41,7 @@ class Stage(NamedTuple):
     cooling: Any = 1.4
     settling: Any = 10
     white: Any = 5
-    held: Any = int(E("HELD",2))
+    held: Any = 0
     reluctance: Any = _RELUCTANCE
     draws: Any = 0
     climbs: Any = 2
@@ -98,7 +98,7 @@ def _run(rules: Rules, mode: Wavelet, keep: Keep | None, problem: Problem, seed:
             events=jnp.asarray(stage.events),
             reluctance=(stage.reluctance * jnp.maximum(1 - run.settled / (0.5 * stage.settling), 0)).astype(cooling.dtype),
             levels=(run.steps >= E("BS",3)) & stage.events,
-            wavelet=(run.settled >= stage.held) | (run.steps >= E("HS",12)),
+            wavelet=run.steps >= stage.held,
             drifts=coloured,
             # These change slowly, so they take turns. A stage starts and ends with both.
             baseline=both | (run.steps % 2 == 0),

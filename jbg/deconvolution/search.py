@@ -73,7 +73,7 @@ class Round(NamedTuple):
 
 
 _RIGID = Stage(rigid=True, cooling=E("RC", 1.5), settling=int(E("RS", 8)), white=3, held=0)
-_FREE = Stage(cooling=E("FC", 1.5), settling=int(E("FS", 10)), white=5, held=2, climbs=3)
+_FREE = Stage(cooling=E("FC", 1.5), settling=int(E("FS", 10)), white=5, held=10, climbs=3)
 _QUICK = _RIGID._replace(cooling=E("QC", 1.7), settling=int(E("QS", 6)), white=2)
 _SLOW = _RIGID._replace(cooling=1.3, settling=int(E("SS", 50)))
 _variation = partial(Start, stage=_QUICK, inherits=True)

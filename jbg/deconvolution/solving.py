@@ -157,5 +157,5 @@ def _fit(rules: Rules, key: Array, trace: Array, learned: Learned, effort: Array
         (advice != 0, advice),
         (True, learned.status),
     )
-    origin = jnp.where(origin == LARGEST_TAP, jnp.argmax(jnp.abs(wavelet)).astype(jnp.int32), origin)
+    origin = options.resolved_origin(origin, wavelet)
     return results.assemble(trace, cleaned, mean, wavelet, norm, origin, offset, status)
