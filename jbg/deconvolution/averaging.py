@@ -16,6 +16,7 @@ from jbg.deconvolution import caution, chain, density, schedule
 from jbg.deconvolution.chain import Wavelet
 from jbg.deconvolution.model import E, Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
+from jbg.deconvolution.search import Learned
 from jbg.deconvolution.tally import Tally, tally
 from jbg.status import Status
 
@@ -69,8 +70,9 @@ class Piloted(NamedTuple):
     coloured: Array
 
 
-def average(rules: Rules, problem: Problem, key: Array, wavelet: Array, effort: Array, spikeless: Array, rigid_odds: Array) -> Averaged:
-    """`wavelet` has unit energy. `spikeless` says that the search for it found no evidence of events."""
+def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort: Array) -> Averaged:
+    """The learned wavelet has unit energy."""
+    wavelet, rigid_odds = learned.wavelet, learned.rigid_odds
     seed, blank = streams.seed_of(key), chain.init(problem, wavelet, rigid=True)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(tally, problem, blank))
     smoothness = jnp.abs(arrays.matmul(wavelet[1:], wavelet[:-1])) ** 4
@@ -80,7 +82,7 @@ def average(rules: Rules, problem: Problem, key: Array, wavelet: Array, effort: 
         row = schedule.row_of(SCHEDULE, index)
         pilot = row.start == Start.PILOT
         stage = arrays.select(best.state.rigid, row.rigid, row.free)
-        stage = stage._replace(white=jnp.where(~pilot & best.coloured, 0, stage.white))
+        stage = stage._replace(white=jnp.where(~(pilot & stage.rigid) & best.coloured, 0, stage.white))
         stage = schedule.with_effort(stage, effort * jnp.where(stage.rigid, slowness, jnp.where(pilot, 1, slowness**E("FSL", 0.5))))
         ruled_out = pilot & stage.events & (jnp.where(stage.rigid, -rigid_odds, rigid_odds) > _DECISIVE_ODDS)
         stage = arrays.select(ruled_out, stage._replace(settling=0, climbs=0), stage)
@@ -94,12 +96,12 @@ def average(rules: Rules, problem: Problem, key: Array, wavelet: Array, effort: 
         ended = Piloted(single_kernel(caution.cautious)(problem, end), density.merit(evidence, end), stage.white == 0)
         return arrays.select(pilot & stage.events & ~ruled_out & (ended.merit > best.merit), ended, best), (mean, evidence)
 
-    none = Piloted(blank, jnp.array(-jnp.inf, wavelet.dtype), jnp.array(False))
+    none = Piloted(blank, jnp.array(-jnp.inf, wavelet.dtype), learned.coloured)
     _, (means, evidence) = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
     zero = jnp.zeros((), wavelet.dtype)
     null = jax.tree.map(lambda values: values[0], means)._replace(rate=zero, spike_var=zero)
     mean = jax.tree.map(lambda values: jnp.mean(values[-2:], 0), means)
-    spikeless |= ~(jnp.max(evidence[1:]) > evidence[0] + density.LEAST_EVIDENCE)
+    spikeless = (learned.status == Status.NO_SPIKES) | ~(jnp.max(evidence[1:]) > evidence[0] + density.LEAST_EVIDENCE)
     gap = arrays.moving_sum(means.signal[-1] - means.signal[-2], _SAME_PLACE)
     apart = jnp.sum(gap**2) > _DISAGREEMENT * (2 * _SAME_PLACE + 1) * jnp.sum(mean.signal_square)
     status = _outcomes.first_status((spikeless, Status.NO_SPIKES), (apart, Status.DISAGREEMENT))

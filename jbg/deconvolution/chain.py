@@ -132,10 +132,10 @@ def init(problem: Problem, taps: Array, rigid: Array | bool) -> State:
 def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: State, control: Control) -> State:
     """Update each part of the state in turn: the baseline, the noise, the events, their sizes and the wavelet."""
     dice = _roll(seed, state)
-    state, errors = single_kernel(_update_noise)(problem, state, control, dice)
+    state, errors = _update_noise(problem, state, control, dice)
 
     def update_events(state: State) -> State:
-        state, left = single_kernel(partial(_update_events, rules))(problem, state, errors, seed, control, dice)
+        state, left = _update_events(rules, problem, state, errors, seed, control, dice)
         if mode == Wavelet.MAXIMISE:
             shrinks = control.phase == Phase.ANNEAL
             state = arrays.when(control.wavelet, lambda state: wavelet.improve(state, left, shrinks), state)
@@ -165,13 +165,13 @@ def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice)
     whitened = noise.whitened_data(problem, state)
 
     def redraw_baseline(_: Baseline) -> Baseline:
-        return baseline.draw(problem, state, whitened, dice.drift, dice.knots, greedy, control.drifts)
+        return single_kernel(baseline.draw)(problem, state, whitened, dice.drift, dice.knots, greedy, control.drifts)
 
     state = state._replace(baseline=arrays.when(control.baseline, redraw_baseline, state.baseline))
     errors = noise.less_baseline(state, whitened)
 
     def relevel(_: Array) -> Array:
-        return levels.draw(problem, state, errors, dice.parity, dice.levels, greedy)
+        return levels.draw(problem, state, errors, dice.parity, dice.levels, greedy, control.reluctance)
 
     new_levels = arrays.when(control.levels & ~state.rigid, relevel, state.noise.levels)
     tuning = arrays.when(anneals, lambda _: _reweighted(problem, state, errors), state.tuning)
@@ -207,7 +207,7 @@ def _update_events(rules: Rules, problem: Problem, state: State, errors: Array, 
     manner = sweep.Manner(anneals=control.phase != Phase.SAMPLE, greedy=greedy, reluctance=control.reluctance)
 
     def general(_: Swept) -> Swept:
-        return sweep.sweep(rules, problem, state, errors, seed, dice.sweep, manner)
+        return single_kernel(partial(sweep.sweep, rules))(problem, state, errors, seed, dice.sweep, manner)
 
     def on_grid(_: Swept) -> Swept:
         return grid.sweep(problem, state, errors, seed, dice.gamma_uniform[1:], dice.gamma_normal[1:], greedy)
@@ -218,5 +218,5 @@ def _update_events(rules: Rules, problem: Problem, state: State, errors: Array, 
         events, counts, errors = arrays.when(~plain, general, arrays.when(plain, on_grid, swept))
     else:
         events, counts, errors = general(swept)
-    state = state._replace(events=events, counts=counts, listed=listing(events.kind != Kind.NONE))
-    return population.update(rules, problem, state, seed, dice.spike_var, control.phase == Phase.ANNEAL, greedy), errors
+    state = state._replace(events=events, counts=counts, listed=single_kernel(listing)(events.kind != Kind.NONE))
+    return single_kernel(partial(population.update, rules))(problem, state, seed, dice.spike_var, manner.anneals, greedy), errors

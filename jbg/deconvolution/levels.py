@@ -28,7 +28,7 @@ def log_prior(levels: Array, dtype: jnp.dtype) -> Array:
     return jnp.sum(arrays.take(jnp.asarray(np.log(model.LEVEL_STEPS).ravel(), dtype), ends[:-1] * len(LEVELS) + ends[1:]))
 
 
-def draw(problem: Problem, state: State, errors: Array, coin: Array, uniform: Array, greedy: Array) -> Array:
+def draw(problem: Problem, state: State, errors: Array, coin: Array, uniform: Array, greedy: Array, reluctance: Array) -> Array:
     """Draw the level of every other block, given its neighbours'. `errors` are the innovations."""
     old, dtype = state.noise.levels, errors.dtype
 
@@ -36,7 +36,7 @@ def draw(problem: Problem, state: State, errors: Array, coin: Array, uniform: Ar
         blocks = arrays.pad(values, 0, -len(values) % LEVEL_BLOCK).reshape(-1, LEVEL_BLOCK)
         return arrays.matmul(blocks, jnp.ones(LEVEL_BLOCK, dtype))
 
-    energy = block_sums(state.tuning.weights * errors**2) / noise.heated_variance(state)
+    energy = block_sums(state.tuning.weights * errors**2) / noise.heated_variance(state) / (1 + reluctance * model.E("BF", 0.08))
     count = block_sums(problem.seen.ravel())
     levels, steps = jnp.asarray(LEVELS, dtype), jnp.asarray(np.log(model.LEVEL_STEPS), dtype)
     ends = arrays.pad(old, 1, 1)

@@ -86,14 +86,20 @@ def log_size_weights(rigid: Array, dtype: jnp.dtype) -> Array:
     return jnp.log(jnp.where(rigid, jnp.arange(len(model.SIZES)) == 0, jnp.asarray(model.SIZE_WEIGHTS, dtype)))
 
 
-def log_size_densities(rules: Rules, rigid: Array, event: Event, spike_var: Array) -> Array:
-    """ln p(size, coefficients), less a constant, for each size on the first axis and each `spike_var` on the next."""
+def log_size_densities(rules: Rules, rigid: Array, event: Event, spike_var: Array, anneals: Array) -> Array:
+    """ln p(size, coefficients), less a constant, for each size on the first axis and each `spike_var` on the next.
+
+    Most of a loose event's coefficients only echo the size that they were drawn with, and would hold it back. So
+    while annealing an event counts as one number: its amplitude, or its typical coefficient if that is larger.
+    """
     dtype = spike_var.dtype
-    unit = arrays.at(jnp.asarray(model.DEVIATIONS, dtype), event.kind)
-    energy = jnp.sum(arrays.divide(event.coefficients, unit) ** 2)
-    freedom = (echoes.mode_count(event.kind) + int(rules.positive)).astype(dtype)
+    squares = arrays.divide(event.coefficients, arrays.at(jnp.asarray(model.DEVIATIONS, dtype), event.kind)) ** 2
+    modes = echoes.mode_count(event.kind).astype(dtype)
+    energy = jnp.where(anneals, jnp.maximum(squares[model.WAVELET_MODE], jnp.sum(squares) / modes), jnp.sum(squares))
+    freedom = jnp.where(anneals, 1, modes) + int(rules.positive)
     sizes = jnp.asarray(model.SIZES, dtype)[:, None]
-    return log_size_weights(rigid, dtype)[:, None] - (freedom * (jnp.log(sizes) + jnp.log(spike_var)) + energy / sizes / spike_var) / 2
+    misfit = freedom * (jnp.log(sizes) + jnp.log(spike_var)) + energy / sizes / spike_var
+    return log_size_weights(rigid, dtype)[:, None] - misfit / 2
 
 
 def log_variance_prior(variance: Array, prior: tuple[Array, Array], least: Array) -> Array:
@@ -102,23 +108,20 @@ def log_variance_prior(variance: Array, prior: tuple[Array, Array], least: Array
     return jnp.where(variance >= least, -shape * jnp.log(variance) - scale / variance, -jnp.inf)
 
 
-def update(rules: Rules, problem: Problem, state: State, seed: Array, uniform: Array, climbs: Array, greedy: Array) -> State:
+def update(rules: Rules, problem: Problem, state: State, seed: Array, uniform: Array, anneals: Array, greedy: Array) -> State:
     """Draw `spike_var` with the sizes summed out, and then the sizes.
 
     The draw is from a lattice that passes through the present value at a random place, which leaves the
     posterior as it is.
     """
     dtype = state.spike_var.dtype
-    modes = jnp.sum(state.counts * jnp.where(climbs, 1, jnp.asarray(model.MODE_COUNTS[: len(Kind)], dtype)))
+    modes = jnp.sum(state.counts * jnp.where(anneals, 1, jnp.asarray(model.MODE_COUNTS[: len(Kind)], dtype)))
     step = (0.5 + uniform[0]) * jnp.sqrt(2 / (modes + 2))  # about a posterior deviation
     place = jnp.where(greedy, _CANDIDATES // 2, (uniform[1] * _CANDIDATES).astype(jnp.int32))
     candidates = state.spike_var * jnp.exp(step * (jnp.arange(_CANDIDATES, dtype=jnp.int32) - place).astype(dtype))
 
-    def heard(event: Event) -> Event:
-        return event._replace(kind=jnp.where(climbs, Kind.ON_GRID, event.kind))
-
     def add_event(_: Array, event: Event, total: Array) -> Array:
-        logs = log_size_densities(rules, state.rigid, heard(event), candidates)
+        logs = log_size_densities(rules, state.rigid, event, candidates, anneals)
         top = jnp.max(logs, 0)
         summed = top + jnp.log(jnp.sum(jnp.exp(logs - top), 0))
         return total + (summed - summed[0])
@@ -128,7 +131,7 @@ def update(rules: Rules, problem: Problem, state: State, seed: Array, uniform: A
     spike_var = arrays.at(candidates, arrays.choose(chances, uniform[2]))
 
     def resize(site: Array, event: Event, sizes: Array) -> Array:
-        chances = arrays.softmax(log_size_densities(rules, state.rigid, heard(event), spike_var)[:, 0], greedy)
+        chances = arrays.softmax(log_size_densities(rules, state.rigid, event, spike_var, anneals)[:, 0], greedy)
         return arrays.put(sizes, site, arrays.choose(chances, streams.uniform_at(seed, 1, site)))
 
     sizes = echoes.over_events(state, resize, state.events.size)

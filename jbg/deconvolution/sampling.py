@@ -16,7 +16,7 @@ from jbg.deconvolution.chain import Wavelet
 from jbg.deconvolution.cleaning import Cleaned
 from jbg.deconvolution.model import Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
-from jbg.deconvolution.search import Learned
+from jbg.deconvolution.search import LEARNED_RANKS, Learned
 from jbg.estimation.bayesian import Priors
 from jbg.status import Status
 
@@ -113,7 +113,7 @@ def _sample(rules: Rules, draws: int, keys: Array, traces: Array, starts: Learne
         batching.rows(partial(_chain, rules, draws), batching.chunk_width(4 * draws * traces.shape[-1], 1)),
         keys,
         traces=(traces, 1),
-        start=(starts, Learned(wavelet=1, status=0, rigid_odds=0)),
+        start=(starts, LEARNED_RANKS),
         reference=(starts.wavelet[..., :1, :], 1),
         offset=(jnp.asarray(offset, traces.dtype)[..., None], 0),
         origin=(jnp.asarray(origin, jnp.int32), 0),
@@ -148,7 +148,7 @@ def _chain(
     def run(carry: tuple[State, _Draw], index: Array) -> tuple[tuple[State, _Draw], None]:
         state, kept = carry
         stage = schedule.row_of(SCHEDULE, index)
-        stage = stage._replace(draws=stage.draws * _STEPS_A_DRAW * (warm_up + draws))
+        stage = stage._replace(draws=stage.draws * _STEPS_A_DRAW * (warm_up + draws), white=jnp.where(start.coloured, 0, stage.white))
         state, (kept, _) = schedule.run(rules, Wavelet.DRAW, problem, streams.fold_in(seed, index), state, stage, _keep, (kept, warm_up))
         return (single_kernel(caution.cautious)(problem, state), kept), None
 

@@ -132,12 +132,17 @@ _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come 
 class Learned(NamedTuple):
     """An estimated wavelet of unit energy, and the search's `jbg.Status` for it.
 
-    `rigid_odds` are the log odds that the search found for rigid events on the grid, over free ones.
+    `rigid_odds` are the log odds that the search found for rigid events on the grid, over free ones, and
+    `coloured` says that it did best to take the noise for coloured from the start.
     """
 
     wavelet: Any
     status: Any
     rigid_odds: Any
+    coloured: Any
+
+
+LEARNED_RANKS = Learned(wavelet=1, status=0, rigid_odds=0, coloured=0)
 
 
 class _Run(NamedTuple):
@@ -196,7 +201,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         (~(search.best.evidence > search.null.evidence + density.LEAST_EVIDENCE), Status.NO_SPIKES),
         (search.votes < 2, Status.DISAGREEMENT),
     )
-    return Learned(search.best.wavelet, status, search.rigid_merit - search.free.merit)
+    return Learned(search.best.wavelet, status, search.rigid_merit - search.free.merit, search.best.coloured)
 
 
 def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage) -> _Run:

@@ -58,7 +58,7 @@ def deconvolve(
     estimated = wavelet is None or isinstance(wavelet, Learned)
     if wavelet is None:
         taps = options.checked_length(wavelet_length, traces)
-        learned = Learned(np.zeros(taps, traces.dtype), np.zeros((), np.int32), np.zeros((), traces.dtype))
+        learned = _given(np.zeros(taps, traces.dtype))
     else:
         learned = _checked_wavelet(wavelet, traces.dtype)
         taps = learned.wavelet.shape[-1]
@@ -70,7 +70,7 @@ def deconvolve(
             kernel,
             keys,
             traces=(traces, 1),
-            learned=(learned, Learned(wavelet=1, status=0, rigid_odds=0)),
+            learned=(learned, search.LEARNED_RANKS),
             effort=(np.asarray(effort, traces.dtype), 0),
             origin=(np.asarray(origin, np.int32), 0),
             offset=(offset, 0),
@@ -122,11 +122,15 @@ def learn(keys: Array, traces: Any, taps: int, rules: Rules, effort: float, shar
     return batching.broadcast_call(kernel, keys, traces=(traces, 2), effort=(np.asarray(effort, traces.dtype), 0))
 
 
+def _given(wavelet: Any) -> Learned:
+    """A wavelet about which nothing has been learned."""
+    return Learned(wavelet, status=np.int32(Status.OK), rigid_odds=np.zeros((), wavelet.dtype), coloured=np.False_)
+
+
 def _checked_wavelet(wavelet: Any, dtype: np.dtype) -> Learned:
-    taps, status, odds = wavelet if isinstance(wavelet, Learned) else (wavelet, 0, 0)
-    taps = checks.real_array("wavelet", taps, 1)
+    taps = checks.real_array("wavelet", wavelet.wavelet if isinstance(wavelet, Learned) else wavelet, 1).astype(dtype)
     checks.whole("the length of wavelet", taps.shape[-1], most=MOST_TAPS)
-    return Learned(taps.astype(dtype), checks.real_array("the status of wavelet", status).astype(np.int32), checks.real_array("the odds of wavelet", odds).astype(dtype))
+    return wavelet._replace(wavelet=taps) if isinstance(wavelet, Learned) else _given(taps)
 
 
 def _learn(rules: Rules, taps: int, key: Array, traces: Array, effort: Array) -> Learned:
@@ -135,10 +139,9 @@ def _learn(rules: Rules, taps: int, key: Array, traces: Array, effort: Array) ->
     counts = (cleaned.status == 0) | jnp.all(cleaned.status != 0)
     rows = excerpt.excerpt(jax.tree.map(lambda values: values * counts[:, None], cleaned.observed), taps)
     problem = chain.problem_of(rows, taps, Priors())
-    wavelet, status, odds = search.find_wavelet(rules, taps, problem, jax.random.fold_in(key, _SEARCH_STREAM), effort)
-    if not rules.positive:
-        wavelet *= jnp.sign(wavelet[jnp.argmax(jnp.abs(wavelet))])
-    return Learned(wavelet, status, odds)
+    learned = search.find_wavelet(rules, taps, problem, jax.random.fold_in(key, _SEARCH_STREAM), effort)
+    sign = 1 if rules.positive else jnp.sign(learned.wavelet[jnp.argmax(jnp.abs(learned.wavelet))])
+    return learned._replace(wavelet=sign * learned.wavelet)
 
 
 def _fit(rules: Rules, key: Array, trace: Array, learned: Learned, effort: Array, origin: Array, offset: Array) -> Fit:
@@ -149,7 +152,7 @@ def _fit(rules: Rules, key: Array, trace: Array, learned: Learned, effort: Array
     usable = jnp.isfinite(peak) & (peak > 0)
     problem = chain.problem_of(jax.tree.map(lambda values: values[None], cleaned.observed), taps, Priors())
     unit_wavelet = jnp.where(usable, wavelet / norm, taps**-0.5)
-    mean, advice = averaging.average(rules, problem, key, unit_wavelet, effort, learned.status == Status.NO_SPIKES, learned.rigid_odds)
+    mean, advice = averaging.average(rules, problem, key, learned._replace(wavelet=unit_wavelet), effort)
     status = _outcomes.first_status(
         (cleaned.status != 0, cleaned.status),
         (~usable, Status.BAD_PARAMETERS),

@@ -27,9 +27,9 @@ def information(state: State) -> Array:
 def improve(state: State, errors: Array, shrinks: Array) -> State:
     """One step toward the least-squares wavelet, in O(nL), and then to unit energy. It is exact along its direction."""
     gradient = single_kernel(_gradient)(state, errors)
-    lags = single_kernel(information)(state)
+    lags = information(state)
     direction = single_kernel(toeplitz.solve)(lags, gradient)
-    wavelet = state.wavelet + single_kernel(_step_length)(state, errors, direction) * direction
+    wavelet = state.wavelet + _step_length(state, errors, direction) * direction
     wavelet = jnp.where(shrinks, single_kernel(occam.shrunk)(wavelet, lags), wavelet)
     return single_kernel(_with_wavelet)(state, wavelet)
 
@@ -38,7 +38,7 @@ def draw(problem: Problem, state: State, errors: Array, key: Array) -> State:
     """Draw the taps from their posterior, in O(nL²), and then the scale that the likelihood cannot see."""
     taps, dtype = len(state.wavelet), state.wavelet.dtype
     tap_key, scale_key = jax.random.split(key)
-    columns = lax.map(lambda unit: single_kernel(_response)(state, unit), jnp.eye(taps, dtype=dtype))
+    columns = lax.map(lambda unit: _response(state, unit), jnp.eye(taps, dtype=dtype))
     weighted = columns * state.noise.weights / state.noise.variance
     factor = jnp.linalg.cholesky(arrays.matmul(weighted, columns.T) + taps * jnp.eye(taps, dtype=dtype))
     gradient = arrays.matmul(weighted, errors) - taps * state.wavelet
@@ -64,7 +64,7 @@ def _rescaled(state: State, scale: Array) -> State:
 
 def _response(state: State, wavelet: Array) -> Array:
     """What the events would add to the innovations, had they this wavelet."""
-    return arrays.convolve(echoes.synthesise(state, echoes.shapes_of(wavelet, state.shapes.geometry)), state.noise.whitener)
+    return arrays.convolve(single_kernel(echoes.synthesise)(state, echoes.shapes_of(wavelet, state.shapes.geometry)), state.noise.whitener)
 
 
 def _gradient(state: State, errors: Array) -> Array:
