@@ -1,11 +1,14 @@
 import importlib
 import tempfile
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
 import platformdirs
 import pytest
+
+from jbg._backend.devices import on_cpu
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -16,6 +19,17 @@ def pytest_configure(config):
         patch.setattr(platformdirs, "user_cache_dir", lambda *_, **__: folder)
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             importlib.import_module("arviz")
+
+
+@contextmanager
+def as_on(backend):
+    """jbg takes the path that it would on this back end, on whatever device is here."""
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: backend)
+        assert on_cpu() == (backend == "cpu")
+        yield
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -14,9 +14,10 @@ CHECKS = {
     "mixture_limits": lambda table: np.isclose(table["corrected MGML"], table.rate) & (table.rate > table.MGML),
     "mixture_convergence": lambda table: table.bias.abs() < 4.5 * table.mean_error,
     "mixture_minima": lambda table: table.two_minima_from_ratio.notna() == (table.rate > 0.385),
-    "hybrid_table": lambda table: table.mse_x.between(0, 0.1),
+    "hybrid_table": lambda table: (table.detection > 0.5) & (table.false_alarms < 10) & (table.mse_x < 0.02),
     "hybrid_example": lambda table: table.filter(like="signal").notna(),
     "sampler_efficiency": lambda table: table.effective_samples > 1,
+    "ablation": lambda table: (table["with"] > 0.95) & (table.without < table["with"]),
     "accuracy": lambda table: table.relative_mse < 0.1,
     "event_lists": lambda table: np.diff(table.frequency.iloc[[0, 2, 4]]) > 0,
 }
@@ -25,10 +26,11 @@ CHECKS = {
 @pytest.mark.parametrize("name", CHECKS)
 def test_the_quick_mode_gives_sensible_numbers_and_a_figure(name, tmp_path, request):
     experiment = importlib.import_module(f"experiments.{name}").experiment
-    paths = {"cases": SHARED / "cases/cases.py", "data": SHARED / "data"}
+    paths = {"cases": SHARED / "cases/cases.py", "case_folder": SHARED / "cases", "data": SHARED / "data"}
     paths = {name: path for name, path in paths.items() if name in experiment.__annotations__}
     if paths:
         request.getfixturevalue("data")
     table, figure = experiment(0, True, **paths)
     assert len(table) and np.all(CHECKS[name](table))
-    figure.savefig(tmp_path / "figure.png")
+    if name != "ablation":  # It is only a table.
+        figure.savefig(tmp_path / "figure.png")

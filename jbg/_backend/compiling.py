@@ -63,7 +63,11 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def quick_options() -> dict[str, Any]:
     """Settings that compile a large program sooner on a CPU. JAX 0.10 still has XLA's older, quicker emitters."""
-    return {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1} if jax.__version_info__[:2] == (0, 10) else {}
+    return (
+        {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+        if jax.__version_info__[:2] == (0, 10)
+        else {}
+    )
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -52,7 +52,9 @@ def draws(seed: Array, step: Array | int, shape: tuple[int, ...], dtype: DTypeLi
     return uniform, normal
 
 
-def named_draws(seed: Array, step: Array | int, uniforms: Shapes, normals: Shapes, dtype: DTypeLike) -> dict[str, Array]:
+def named_draws(
+    seed: Array, step: Array | int, uniforms: Shapes, normals: Shapes, dtype: DTypeLike
+) -> dict[str, Array]:
     """An independent array of each name and shape, from one call of the generator."""
     size = max(sum(map(math.prod, shapes.values())) for shapes in (uniforms, normals))
     named = {}

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ from jbg import _outcomes
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
-from jbg.deconvolution import caution, chain, density, schedule
+from jbg.deconvolution import caution, chain, density, schedule, starts
 from jbg.deconvolution.chain import Wavelet
-from jbg.deconvolution.model import E, Problem, Rules, State
+from jbg.deconvolution.model import Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
 from jbg.deconvolution.search import Learned
 from jbg.deconvolution.tally import Tally, tally
@@ -23,8 +23,9 @@ from jbg.status import Status
 
 class Start(IntEnum):
     PILOT = 0  # from no events. The pilot of greatest merit decides how the chains start.
-    BEST = 1  # from where that pilot ended
-    AFRESH = 2  # from no events, but rigid or free, and white or coloured, as that pilot was
+    FREED = 1  # a pilot too, from the best so far with its events set free
+    BEST = 2  # from where the best pilot ended
+    AFRESH = 3  # from no events, but rigid or free, and white or coloured, as that pilot was
 
 
 class Row(NamedTuple):
@@ -35,23 +36,28 @@ class Row(NamedTuple):
     free: Stage
 
 
-def _pilot(stage: Stage) -> Row:
-    return Row(Start.PILOT, stage, stage)
+def _pilot(stage: Stage, start: Start = Start.PILOT) -> Row:
+    return Row(start, stage, stage)
 
 
-_DRAWS = int(E("DR", 50))
-_RIGID = Stage(rigid=True, cooling=E("ARC", 1.25), settling=int(E("ARS", 8)), white=4)
-_FREE = Stage(cooling=E("CO", 1.3), settling=int(E("SET", 16)), white=6, climbs=3)
+_DRAWS = 50  # for each chain
+_RIGID = Stage(rigid=True, cooling=1.25, settling=8, white=4)
+_FREE = Stage(cooling=1.3, settling=16, white=6, climbs=3)
 SCHEDULE = (
     _pilot(schedule.NULL_MODEL._replace(draws=4)),
     _pilot(_RIGID),
     _pilot(_RIGID._replace(white=0)),
     _pilot(_FREE),
-    Row(Start.BEST, _RIGID._replace(settling=1, white=0, draws=_DRAWS), _FREE._replace(settling=10, white=0, reluctance=0.0, draws=_DRAWS)),
+    _pilot(_FREE._replace(settling=8, white=0, reluctance=0.0), Start.FREED),
+    Row(
+        Start.BEST,
+        _RIGID._replace(settling=1, white=0, draws=_DRAWS),
+        _FREE._replace(settling=10, white=0, reluctance=0.0, draws=_DRAWS),
+    ),
     Row(Start.AFRESH, _RIGID._replace(draws=_DRAWS), _FREE._replace(draws=_DRAWS)),
 )
 # Under a smooth wavelet events slide, and the chain needs up to this many times more steps to follow them.
-_SMOOTH_EFFORT = E("SL", 5)
+_SMOOTH_EFFORT = 5
 _DECISIVE_ODDS = 10.0  # If the search found these log odds for one kind of trace, the other needs no pilot.
 _DISAGREEMENT = 0.1  # the share of the signal's energy by which the chains' means may differ
 _SAME_PLACE = 2  # Where an event lies, within this many sites, is no disagreement.
@@ -75,26 +81,39 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
     wavelet, rigid_odds = learned.wavelet, learned.rigid_odds
     seed, blank = streams.seed_of(key), chain.init(problem, wavelet, rigid=True)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(tally, problem, blank))
-    smoothness = jnp.abs(arrays.matmul(wavelet[1:], wavelet[:-1])) ** 4
+    smoothness = starts.smoothness(wavelet) ** 4
     slowness = 1 + _SMOOTH_EFFORT * smoothness
 
     def run(best: Piloted, index: Array) -> tuple[Piloted, tuple[Tally, Array]]:
         row = schedule.row_of(SCHEDULE, index)
-        pilot = row.start == Start.PILOT
+        pilot = row.start <= Start.FREED
         stage = arrays.select(best.state.rigid, row.rigid, row.free)
         stage = stage._replace(white=jnp.where(~(pilot & stage.rigid) & best.coloured, 0, stage.white))
-        stage = schedule.with_effort(stage, effort * jnp.where(stage.rigid, slowness, jnp.where(pilot, 1, slowness**E("FSL", 0.5))))
+        stage = schedule.with_effort(
+            stage, effort * jnp.where(stage.rigid, slowness, jnp.where(pilot, 1, jnp.sqrt(slowness)))
+        )
         ruled_out = pilot & stage.events & (jnp.where(stage.rigid, -rigid_odds, rigid_odds) > _DECISIVE_ODDS)
+        ruled_out |= (row.start == Start.FREED) & ~best.state.rigid
         stage = arrays.select(ruled_out, stage._replace(settling=0, climbs=0), stage)
         cautions = {name: jnp.where(pilot, 0, getattr(best.state.tuning, name)) for name in ("repulsion", "clutter")}
         fresh = blank._replace(rigid=stage.rigid, tuning=blank.tuning._replace(**cautions))
         state = arrays.select(row.start == Start.BEST, best.state, fresh)
+        state = arrays.select(row.start == Start.FREED, chain.freed(best.state), state)
 
-        end, total = schedule.run(rules, Wavelet.HOLD, problem, streams.fold_in(seed, index), state, stage, _added, nothing)
+        end, total = schedule.run(
+            rules, Wavelet.HOLD, problem, streams.fold_in(seed, index), state, stage, _added, nothing
+        )
         mean = jax.tree.map(lambda values: values / jnp.maximum(stage.draws, 1).astype(values.dtype), total)
         evidence = single_kernel(partial(density.log_evidence, rules))(problem, end)
-        ended = Piloted(single_kernel(caution.cautious)(problem, end), density.merit(evidence, end), stage.white == 0)
-        return arrays.select(pilot & stage.events & ~ruled_out & (ended.merit > best.merit), ended, best), (mean, evidence)
+        ended = Piloted(
+            single_kernel(caution.cautious)(problem, end),
+            density.merit(evidence, end),
+            jnp.where(row.start == Start.FREED, best.coloured, stage.white == 0),
+        )
+        return arrays.select(pilot & stage.events & ~ruled_out & (ended.merit > best.merit), ended, best), (
+            mean,
+            evidence,
+        )
 
     none = Piloted(blank, jnp.array(-jnp.inf, wavelet.dtype), learned.coloured)
     _, (means, evidence) = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))

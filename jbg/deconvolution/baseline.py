@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._numerics import arrays
-from jbg.deconvolution import levels, model, noise
+from jbg.deconvolution import model, noise
 from jbg.deconvolution.model import Baseline, Problem, State
 
 
@@ -57,7 +57,9 @@ def knot_count(length: int, taps: int) -> int:
     return -(-length // block_length(taps)) + 1
 
 
-def draw(problem: Problem, state: State, whitened: Array, uniform: Array, normal: Array, greedy: Array, drifts: Array) -> Baseline:
+def draw(
+    problem: Problem, state: State, whitened: Array, uniform: Array, normal: Array, greedy: Array, drifts: Array
+) -> Baseline:
     """Draw the drift variance with the knots integrated out, and then the knots, from a normal for each.
 
     `whitened` is the data less the echoes, through the whitener.
@@ -82,7 +84,9 @@ def draw(problem: Problem, state: State, whitened: Array, uniform: Array, normal
     end = last.mean + jnp.sqrt(last.variance) * normal[-1]
     _, knots = lax.scan(step_back, end, (steps, normal[:-1]), reverse=True)
     knots = offset + jnp.vstack([knots, end]).T
-    return Baseline(knots, drift, jnp.sum(last.log_volume), tangents_of(knots, problem.trace.shape[1], len(state.wavelet)))
+    return Baseline(
+        knots, drift, jnp.sum(last.log_volume), tangents_of(knots, problem.trace.shape[1], len(state.wavelet))
+    )
 
 
 def _blocks(problem: Problem, state: State, whitened: Array, offset: Array) -> _Block:
@@ -97,7 +101,9 @@ def _blocks(problem: Problem, state: State, whitened: Array, offset: Array) -> _
     step = (level * jnp.arange(block, dtype=offset.dtype) + slope) / block
     data = in_blocks(whitened) - offset[..., None] * level
     precision = in_blocks(state.noise.weights / state.noise.variance)
-    products = precision * jnp.stack(jnp.broadcast_arrays(*_Block(level * level, level * step, step * step, level * data, step * data)))
+    products = precision * jnp.stack(
+        jnp.broadcast_arrays(*_Block(level * level, level * step, step * step, level * data, step * data))
+    )
     sums = arrays.matmul(products.reshape(-1, block), jnp.ones(block, offset.dtype))
     return _Block(*sums.reshape(len(products), rows, -1).swapaxes(1, 2)[..., None])
 

@@ -8,10 +8,10 @@ from jax import Array
 
 from jbg._numerics import arrays, regression
 from jbg.deconvolution import echoes, model, noise, window
-from jbg.deconvolution.model import E, WAVELET_MODE, Event, Kind, Problem, State
+from jbg.deconvolution.model import WAVELET_MODE, Event, Kind, Problem, State
 
-MOST_REPULSION = E("P", 25.0)
-_MISFIT_WEIGHT = E("MW", 3.0)  # The pilot has already split some of the departures into events, which hides them.
+MOST_REPULSION = 25.0
+_MISFIT_WEIGHT = 3.0  # The pilot has already split some of the departures into events, which hides them.
 _DETECTION = 7.0  # what an event must gain, in the log likelihood, to be about as likely as not
 _CHANCE_EXCESS = 0.1  # In a short trace this much more noise can pass the matched filter by chance.
 _MOST_EXCESS = 1.5  # Any more is for the noise's colour to explain.
@@ -33,7 +33,9 @@ def repulsion(state: State) -> Array:
         def departure(_: Array) -> Array:
             near = window.cut(medium, site, samples)
             alone = regression.start(workspace, window.whitened(near, first, echoes.echo(state.shapes, event)))
-            left = window.add_event(near, alone, window.Placed(first, event._replace(kind=jnp.int32(Kind.STRETCHED)))).residual[:samples]
+            left = window.add_event(
+                near, alone, window.Placed(first, event._replace(kind=jnp.int32(Kind.STRETCHED)))
+            ).residual[:samples]
             return arrays.matmul(left, left) / 2
 
         gain = arrays.when(event.kind >= Kind.LOOSE, departure, jnp.zeros_like(state.spike_var))

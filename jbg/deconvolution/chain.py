@@ -75,15 +75,16 @@ def problem_of(observed: Observed, taps: int, priors: Priors) -> Problem:
     """The problem of cleaned rows, for a wavelet of this length."""
     trace, seen = observed
     possible = arrays.back_project(seen.ravel(), jnp.ones(taps, trace.dtype)) > 0
+    peak_power = jnp.max(trace**2)
     return Problem(
         trace=trace,
         seen=seen,
         possible=possible,
         sample_count=jnp.sum(seen),
         site_count=jnp.sum(possible, dtype=trace.dtype),
-        peak_power=jnp.max(trace**2),
+        peak_power=peak_power,
         priors=jax.tree.map(lambda value: jnp.asarray(value, trace.dtype), priors),
-        least_noise_var=model.LEAST_NOISE * jnp.max(trace**2),
+        least_noise_var=model.LEAST_NOISE * peak_power,
     )
 
 
@@ -129,6 +130,17 @@ def init(problem: Problem, taps: Array, rigid: Array | bool) -> State:
     )
 
 
+def freed(state: State) -> State:
+    """A rigid state with its events off the grid, where they were."""
+    kinds = jnp.where(state.events.kind == Kind.ON_GRID, Kind.TIMED, state.events.kind).astype(jnp.int32)
+    return state._replace(
+        rigid=jnp.array(False),
+        events=state.events._replace(kind=kinds),
+        counts=jnp.sum(state.counts) * population.counted(jnp.int32(Kind.TIMED), state.counts.dtype),
+        tuning=state.tuning._replace(clutter=jnp.zeros_like(state.spike_var)),
+    )
+
+
 def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: State, control: Control) -> State:
     """Update each part of the state in turn: the baseline, the noise, the events, their sizes and the wavelet."""
     dice = _roll(seed, state)
@@ -149,7 +161,15 @@ def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: Stat
 
 def _roll(seed: Array, state: State) -> _Dice:
     knots, tries = state.baseline.knots, gamma.TRIES
-    uniforms = {"drift": (), "order": (), "parity": (), "levels": state.noise.levels.shape, "sweep": (3,), "spike_var": (3,), "gamma_uniform": (3, tries + 1)}
+    uniforms = {
+        "drift": (),
+        "order": (),
+        "parity": (),
+        "levels": state.noise.levels.shape,
+        "sweep": (3,),
+        "spike_var": (3,),
+        "gamma_uniform": (3, tries + 1),
+    }
     normals = {"knots": knots.shape, "colour": (MOST_ORDER,), "gamma_normal": (3, tries)}
     return _Dice(**streams.named_draws(seed, 0, uniforms, normals, knots.dtype))
 
@@ -175,8 +195,16 @@ def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice)
 
     new_levels = arrays.when(control.levels & ~state.rigid, relevel, state.noise.levels)
     tuning = arrays.when(anneals, lambda _: _reweighted(problem, state, errors), state.tuning)
-    state = state._replace(tuning=tuning, noise=state.noise._replace(levels=new_levels, weights=levels.weights(tuning.weights, new_levels)))
-    state = state._replace(noise=state.noise._replace(variance=noise.draw_variance(problem, state, errors, dice.gamma_uniform[0], dice.gamma_normal[0], anneals, greedy)))
+    state = state._replace(
+        tuning=tuning, noise=state.noise._replace(levels=new_levels, weights=levels.weights(tuning.weights, new_levels))
+    )
+    state = state._replace(
+        noise=state.noise._replace(
+            variance=noise.draw_variance(
+                problem, state, errors, dice.gamma_uniform[0], dice.gamma_normal[0], anneals, greedy
+            )
+        )
+    )
     tuning = arrays.when(anneals, lambda _: _cooled(problem, state, control.cooling), state.tuning)
     return state._replace(tuning=tuning, spike_var=jnp.maximum(state.spike_var, tuning.least_spike_var)), errors
 
@@ -201,7 +229,9 @@ def _cooled(problem: Problem, state: State, cooling: Array) -> Tuning:
     )
 
 
-def _update_events(rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, control: Control, dice: _Dice) -> tuple[State, Array]:
+def _update_events(
+    rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, control: Control, dice: _Dice
+) -> tuple[State, Array]:
     """The state with new events and sizes, but not yet their echoes; and the innovations that they leave."""
     greedy = control.phase == Phase.CLIMB
     manner = sweep.Manner(anneals=control.phase != Phase.SAMPLE, greedy=greedy, reluctance=control.reluctance)
@@ -219,4 +249,6 @@ def _update_events(rules: Rules, problem: Problem, state: State, errors: Array, 
     else:
         events, counts, errors = general(swept)
     state = state._replace(events=events, counts=counts, listed=single_kernel(listing)(events.kind != Kind.NONE))
-    return single_kernel(partial(population.update, rules))(problem, state, seed, dice.spike_var, manner.anneals, greedy), errors
+    return single_kernel(partial(population.update, rules))(
+        problem, state, seed, dice.spike_var, manner.anneals, greedy
+    ), errors

@@ -5,18 +5,17 @@ a block's integral is its density at the mode plus its `log_volume`.
 """
 
 import math
-from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.scipy.special import gammaln
 
 from jbg._numerics import arrays, regression
-from jbg.deconvolution import levels, echoes, model, noise, population, sweep, window
+from jbg.deconvolution import echoes, levels, model, noise, population, window
 from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
 LEAST_EVIDENCE = 5.0  # by which events must beat the null model
-_EVENT_COST = model.E("EC",2.0)  # what an explanation must gain for each event that it needs beyond another's
+_EVENT_COST = 2.0  # what an explanation must gain for each event that it needs beyond another's
 
 
 def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
@@ -58,7 +57,9 @@ def log_evidence(rules: Rules, problem: Problem, state: State) -> Array:
     log_stretch_width = jnp.log(reach / state.shapes.geometry.stretch_gain)
 
     def add_volume(site: Array, event: Event, total: Array) -> Array:
-        total += window.add_event(window.cut(medium, site, samples), empty, window.Placed(jnp.int32(0), event)).log_volume
+        total += window.add_event(
+            window.cut(medium, site, samples), empty, window.Placed(jnp.int32(0), event)
+        ).log_volume
         return total + (event.kind >= Kind.TIMED) * log_delay_width + (event.kind >= Kind.STRETCHED) * log_stretch_width
 
     volume = echoes.over_events(state, add_volume, state.noise.log_volume + state.baseline.log_volume)
@@ -106,13 +107,16 @@ def _log_event_prior(rules: Rules, state: State, event: Event) -> Array:
     total = arrays.at(population.log_size_weights(state.rigid, standardised.dtype), event.size)
     total += jnp.where(event.kind >= Kind.STRETCHED, population.log_stretch_prior(event.stretch), 0)
     total -= (event.kind >= Kind.LOOSE) * math.log(len(model.LOOSENESS))
-    if rules.positive:
-        total += population.log_positive_factor(standardised[model.WAVELET_MODE])
+    total += population.log_amplitude_factor(rules, state.rigid, standardised[model.WAVELET_MODE])
     return total - jnp.sum(standardised**2) / 2
 
 
 def _log_baseline_prior(problem: Problem, state: State) -> Array:
     knots, drift = state.baseline.knots, state.baseline.drift
-    drift_var, weight = (arrays.at(jnp.asarray(values, knots.dtype), drift) for values in (model.DRIFT_VARS, model.DRIFT_WEIGHTS))
-    energy = jnp.sum(knots[:, 0] ** 2) / problem.priors.offset_var + arrays.divide(jnp.sum(jnp.diff(knots) ** 2), drift_var)
+    drift_var, weight = (
+        arrays.at(jnp.asarray(values, knots.dtype), drift) for values in (model.DRIFT_VARS, model.DRIFT_WEIGHTS)
+    )
+    energy = jnp.sum(knots[:, 0] ** 2) / problem.priors.offset_var + arrays.divide(
+        jnp.sum(jnp.diff(knots) ** 2), drift_var
+    )
     return jnp.log(weight) - energy / 2

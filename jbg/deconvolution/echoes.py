@@ -1,7 +1,7 @@
 """An event's echo: the wavelet at any time and stretch, and the modes by which it may depart from that."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,8 @@ from jbg.deconvolution.model import Event, Geometry, Shapes, State
 _PHASES = 32
 _SINC_REACH = 8
 _KAISER_BETA = 8.0
-_CLOUD_DURATIONS = model.E("CD",1.2)  # the cloud's width, in the wavelet's root-mean-square durations
-_MOST_CLOUD_TURN = model.E("CT",1.5)  # radians between its copies: any more, and they would miss part of the band
+_CLOUD_DURATIONS = 1.2  # the cloud's width, in the wavelet's root-mean-square durations
+_MOST_CLOUD_TURN = 1.5  # radians between its copies: any more, and they would miss part of the band
 
 Carry = TypeVar("Carry")
 
@@ -75,7 +75,9 @@ def mode(shapes: Shapes, event: Event, index: Array | int) -> Array:
     before = arrays.take(shapes.tables.ravel(), flat_entry)
     rise = arrays.take(shapes.tables.ravel(), flat_entry + 1) - before
     value = before + (position - entry.astype(position.dtype)) * rise
-    slope = -_PHASES * rise * jnp.where(index == model.STRETCH_MODE, age / geometry.stretch_gain, 1 / geometry.frequency)
+    slope = (
+        -_PHASES * rise * jnp.where(index == model.STRETCH_MODE, age / geometry.stretch_gain, 1 / geometry.frequency)
+    )
     return jnp.where(in_cloud | (index == model.WAVELET_MODE) | (index == model.PHASE_MODE), value, slope)
 
 
@@ -89,7 +91,9 @@ def echo(shapes: Shapes, event: Event) -> Array:
     def add_mode(index: Array, total: Array) -> Array:
         return total + arrays.at(event.coefficients, index) * mode(shapes, event, index)
 
-    return lax.fori_loop(jnp.int32(0), mode_count(event.kind), add_mode, jnp.zeros(span(taps_of(shapes)), shapes.tables.dtype))
+    return lax.fori_loop(
+        jnp.int32(0), mode_count(event.kind), add_mode, jnp.zeros(span(taps_of(shapes)), shapes.tables.dtype)
+    )
 
 
 def event_at(events: Event, index: Array) -> Event:

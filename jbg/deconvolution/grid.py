@@ -25,7 +25,9 @@ def resolves(state: State) -> Array:
     return energy < _MOST_SNR[whitened.dtype.name] * noise.heated_variance(state)
 
 
-def sweep(problem: Problem, state: State, errors: Array, seed: Array, uniform: Array, normal: Array, greedy: Array) -> Swept:
+def sweep(
+    problem: Problem, state: State, errors: Array, seed: Array, uniform: Array, normal: Array, greedy: Array
+) -> Swept:
     """Draw the rate, from a row of uniforms and normals for each of its two gammas, and move the events given it."""
     count, taps = jnp.sum(state.counts), len(state.wavelet)
     shapes = jnp.stack([problem.priors.rate[0] + count, problem.priors.rate[1] + problem.site_count - count])

@@ -11,6 +11,8 @@ from jbg._numerics import arrays
 from jbg.deconvolution import model, noise
 from jbg.deconvolution.model import LEVEL_BLOCK, LEVELS, Problem, State
 
+_RELUCTANT_RISE = 0.08  # of the noise that a block is judged against, for each unit of reluctance: births go first
+
 
 def block_count(samples: int) -> int:
     return -(-samples // LEVEL_BLOCK)
@@ -25,10 +27,14 @@ def weights(plain: Array, levels: Array) -> Array:
 def log_prior(levels: Array, dtype: jnp.dtype) -> Array:
     """The chain starts from the lowest level, and returns to it."""
     ends = arrays.pad(levels, 1, 1)
-    return jnp.sum(arrays.take(jnp.asarray(np.log(model.LEVEL_STEPS).ravel(), dtype), ends[:-1] * len(LEVELS) + ends[1:]))
+    return jnp.sum(
+        arrays.take(jnp.asarray(np.log(model.LEVEL_STEPS).ravel(), dtype), ends[:-1] * len(LEVELS) + ends[1:])
+    )
 
 
-def draw(problem: Problem, state: State, errors: Array, coin: Array, uniform: Array, greedy: Array, reluctance: Array) -> Array:
+def draw(
+    problem: Problem, state: State, errors: Array, coin: Array, uniform: Array, greedy: Array, reluctance: Array
+) -> Array:
     """Draw the level of every other block, given its neighbours'. `errors` are the innovations."""
     old, dtype = state.noise.levels, errors.dtype
 
@@ -36,7 +42,9 @@ def draw(problem: Problem, state: State, errors: Array, coin: Array, uniform: Ar
         blocks = arrays.pad(values, 0, -len(values) % LEVEL_BLOCK).reshape(-1, LEVEL_BLOCK)
         return arrays.matmul(blocks, jnp.ones(LEVEL_BLOCK, dtype))
 
-    energy = block_sums(state.tuning.weights * errors**2) / noise.heated_variance(state) / (1 + reluctance * model.E("BF", 0.08))
+    energy = (
+        block_sums(state.tuning.weights * errors**2) / noise.heated_variance(state) / (1 + reluctance * _RELUCTANT_RISE)
+    )
     count = block_sums(problem.seen.ravel())
     levels, steps = jnp.asarray(LEVELS, dtype), jnp.asarray(np.log(model.LEVEL_STEPS), dtype)
     ends = arrays.pad(old, 1, 1)

@@ -29,32 +29,32 @@ class Kind(IntEnum):
 
 # An echo is a sum of modes: the wavelet; its slopes in time, stretch, phase and attenuation; and a cloud of copies.
 WAVELET_MODE, DELAY_MODE, STRETCH_MODE, PHASE_MODE, ATTENUATION_MODE, FIRST_CLOUD_MODE = range(6)
-import os
-E=lambda n,d: float(os.environ.get(n,d))
-MODES = int(E("MD",16))
+MODES = 16
 # The slopes' deviation, as a share of the echo. They also let a fit follow small errors of time and stretch linearly.
 SLOPE_DEVIATION = 0.15
 # The cloud's expected share of an echo's energy: none, then from what shows at 50 dB to another shape altogether.
 LOOSENESS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 # Where the cloud's copies lie, in spacings. One more is late than early, as codas are.
-CLOUD_PLACES = np.arange(MODES - FIRST_CLOUD_MODE) - E("C0",4.5)
+CLOUD_PLACES = np.arange(MODES - FIRST_CLOUD_MODE) - 4.5
 CLOUD_WIDTH = 2.0  # of its bell, in spacings
 KINDS = Kind.LOOSE + len(LOOSENESS)
 
-# Dirichlet counts for the shares of each `Kind`, small enough that a trace's own events soon outweigh them. A loose
+# Dirichlet counts for the shares of each free `Kind`, small enough that a trace's own events soon outweigh them. A loose
 # event is as likely to have one looseness as another.
 KIND_COUNTS = np.array([0, 0, 0.6, 0.2, 0.2])
-CORE_TURN = E("CORE",1.5)
-CROWDING_SPACINGS = E("CR",10)
+# Free events closer than this many radians of the wavelet's frequency could only imitate one of another shape.
+CORE_TURN = 1.5
+# Within this many of the cloud's spacings they repel each other, as far as the echoes depart from the wavelet.
+CROWDING_SPACINGS = 10
 STRETCH_SCALE = 0.2  # of a Laplace prior on the logarithm of the stretch
 MOST_STRETCH = 1.0  # in that logarithm; wider echoes would not fit their span
 
 # An event's variance is `spike_var` times one of these sizes: a Gaussian core, and tails as heavy as Cauchy's.
+TAIL_WEIGHT = 0.02
 SIZES = 10.0 ** np.arange(6)
-SIZE_WEIGHTS = np.array([1, *E("TW",.02) * SIZES[:-1] ** -E("TE",.5)])
+SIZE_WEIGHTS = np.array([1, *TAIL_WEIGHT * SIZES[:-1] ** -0.5])
 SIZE_WEIGHTS /= SIZE_WEIGHTS.sum()
 # The least ratio of a typical event's energy to the noise variance. A haze of fainter ones would be noise.
-import os
 LEAST_SNR = 10.0
 
 MOST_ORDER = 8  # of the autoregression
@@ -74,7 +74,7 @@ DRIFT_WEIGHTS = np.array([0.93, *[0.01] * 7])
 
 def _deviations() -> np.ndarray:
     """For each kind, each mode's prior deviation in an event of unit variance; 0 where it has no such mode."""
-    bell = np.exp(-((CLOUD_PLACES / E("CW",2)) ** 2) / 2)
+    bell = np.exp(-((CLOUD_PLACES / CLOUD_WIDTH) ** 2) / 2)
     table = np.zeros((KINDS, MODES))
     table[Kind.ON_GRID :, WAVELET_MODE] = 1
     table[Kind.TIMED :, DELAY_MODE] = SLOPE_DEVIATION
@@ -112,6 +112,8 @@ class Problem(NamedTuple):
         trace: The rows, with 0 where a sample is missing.
         seen: 1 for each observed sample and 0 for the others, shaped like `trace`.
         possible: For each site, whether its wavelet reaches an observed sample.
+        sample_count, site_count: How many samples are observed, and how many sites are possible.
+        peak_power: The largest squared sample.
         least_noise_var: Where the noise variance's prior is cut off.
     """
 
@@ -206,6 +208,7 @@ class Tuning(NamedTuple):
     Attributes:
         weights: Each innovation's relative precision, with the rows end to end.
         least_spike_var: Where the prior of `spike_var` is cut off.
+        repulsion, clutter: What each crowded pair of free events, and each event, takes from the log prior.
         hot_var: The moves see at least this much noise. It falls to 0 as the chain cools.
         snr: The ratio of a typical event's energy to the noise that the moves see.
         rate: Events a site, which sets the number of moves.
@@ -224,6 +227,9 @@ class Tuning(NamedTuple):
 
 class State(NamedTuple):
     """A chain's state. The rate and the kinds' shares are integrated out.
+
+    A `rigid` trace is the papers' own case: every event is on the grid, has the wavelet's shape and the first size,
+    and the noise keeps its level. In a free one, no event is on the grid. A step leaves this choice as it is.
 
     The tables of `shapes` follow from the wavelet. `listed`, `counts` and `echoes` follow from the events: their sites, their number of each `Kind`, and their sum
     at each sample.

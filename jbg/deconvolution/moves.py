@@ -91,7 +91,14 @@ class _Pass(NamedTuple):
 
 def dice_of(uniform: Array, normal: Array) -> Dice:
     """Takes 12 uniforms, and 4 more normals than a regression has columns."""
-    birth, within_cell, cell, reshape, aim, accept = uniform[:5], uniform[5], uniform[6], uniform[7:9], uniform[9], uniform[10]
+    birth, within_cell, cell, reshape, aim, accept = (
+        uniform[:5],
+        uniform[5],
+        uniform[6],
+        uniform[7:9],
+        uniform[9],
+        uniform[10],
+    )
     return Dice(birth, within_cell, cell, reshape, aim, accept, walk=normal[:4], coefficients=normal[4:])
 
 
@@ -109,10 +116,14 @@ def move(rules: Rules, setting: Setting, slots: Placed, residual: Array, workspa
     def place(now: _Pass, fit: Regression) -> _Placing:
         log_odds = _log_cell_odds(setting, within_cell, window.slot_of(now.slots, RESHAPED), event.kind)
         variance = population.deviations(event, setting.medium.spike_var)[model.WAVELET_MODE] ** 2
-        chances = proposals.scan(rules, setting.medium, setting.scanner, fit, variance, log_odds, setting.greedy)
+        chances = proposals.scan(
+            rules, setting.rigid, setting.medium, setting.scanner, fit, variance, log_odds, setting.greedy
+        )
         cell = jnp.where(aims & exists, NOWHERE, arrays.choose(chances, dice.cell))
         both = jnp.stack([cell, old_cell])
-        new, old = arrays.take(log_odds, both) - jnp.where(setting.greedy | aims, 0, jnp.log(arrays.take(chances, both)))
+        new, old = arrays.take(log_odds, both) - jnp.where(
+            setting.greedy | aims, 0, jnp.log(arrays.take(chances, both))
+        )
         return _Placing(cell, log_new=new, log_old=jnp.where(now.proposed, now.placing.log_old, old))
 
     def placed_in(cell: Array) -> Placed:
@@ -124,7 +135,9 @@ def move(rules: Rules, setting: Setting, slots: Placed, residual: Array, workspa
         first = now.slot == PLACED
         scans = first & setting.places & (~now.proposed | setting.reshapes)
         placing = arrays.when(scans, lambda _: place(now, fit), now.placing)
-        slots = arrays.when(first & now.proposed, lambda slots: window.with_slot(slots, PLACED, placed_in(placing.cell)), now.slots)
+        slots = arrays.when(
+            first & now.proposed, lambda slots: window.with_slot(slots, PLACED, placed_in(placing.cell)), now.slots
+        )
         fit = window.add_event(setting.medium, fit, window.slot_of(slots, now.slot))
 
         turns = first & ~now.proposed & (setting.reshapes | (placing.cell != old_cell))
@@ -142,7 +155,9 @@ def move(rules: Rules, setting: Setting, slots: Placed, residual: Array, workspa
     zero, last = jnp.zeros((), residual.dtype), window.slots_in_use(slots) - 1
     empty = regression.start(workspace, window.lift(setting.medium, slots, residual))
     blank = jax.tree.map(lambda field: jnp.zeros((SLOTS + 1, *field.shape), field.dtype), empty._replace(basis=None))
-    start = _Pass(last, jnp.array(False), slots, workspace, _with_row(blank, last, empty), _Placing(old_cell, zero, zero), zero)
+    start = _Pass(
+        last, jnp.array(False), slots, workspace, _with_row(blank, last, empty), _Placing(old_cell, zero, zero), zero
+    )
     end = lax.while_loop(lambda now: now.slot >= 0, join, start)
 
     fit = _row(end.before, SLOTS)._replace(basis=end.workspace)
@@ -150,9 +165,8 @@ def move(rules: Rules, setting: Setting, slots: Placed, residual: Array, workspa
     first_columns = end.before.count[:SLOTS]
     gain = regression.log_evidence(fit) - end.old_evidence + end.placing.log_new - end.placing.log_old + log_shape_ratio
     log_ratio = jnp.where(end.proposed, gain, 0)
-    if rules.positive:
-        amplitudes = arrays.take(coefficients, jnp.minimum(first_columns, window.COLUMNS - 1))
-        log_ratio += _log_positive_ratio(setting, slots, end.slots, amplitudes)
+    amplitudes = arrays.take(coefficients, jnp.minimum(first_columns, window.COLUMNS - 1))
+    log_ratio += _log_amplitude_ratio(rules, setting, slots, end.slots, amplitudes)
     accepted = (log_ratio >= jnp.where(setting.greedy, 0, jnp.log(dice.accept))) & (exists | (fit.count > 0))
     return Outcome(accepted, end.slots, coefficients, first_columns, residual, end.workspace)
 
@@ -199,13 +213,17 @@ def _log_cell_odds(setting: Setting, within_cell: Array, reshaped: Placed, kind:
         log_odds -= population.log_kind_prior(setting.counts, setting.rigid, kind)
         return log_odds - arrays.take(setting.potential, jnp.abs(sites - reshaped.site))
 
-    return jnp.where(cells == NOWHERE, 0, arrays.when(setting.reshapes, beside_reshaped, arrays.take(setting.log_odds, sites)))
+    return jnp.where(
+        cells == NOWHERE, 0, arrays.when(setting.reshapes, beside_reshaped, arrays.take(setting.log_odds, sites))
+    )
 
 
-def _log_positive_ratio(setting: Setting, old: Placed, new: Placed, amplitudes: Array) -> Array:
-    """The new standardised amplitudes were drawn under a normal prior. This corrects it to Rayleigh's."""
+def _log_amplitude_ratio(rules: Rules, setting: Setting, old: Placed, new: Placed, amplitudes: Array) -> Array:
+    """The new standardised amplitudes were drawn under a normal prior. This corrects it to their own."""
     spike_var = setting.medium.spike_var
     deviations = jnp.sqrt(spike_var * arrays.take(jnp.asarray(model.SIZES, spike_var.dtype), old.event.size))
-    before = population.log_positive_factor(old.event.coefficients[:, model.WAVELET_MODE] / deviations)
-    after = population.log_positive_factor(amplitudes)
+    before = population.log_amplitude_factor(
+        rules, setting.rigid, old.event.coefficients[:, model.WAVELET_MODE] / deviations
+    )
+    after = population.log_amplitude_factor(rules, setting.rigid, amplitudes)
     return jnp.sum(jnp.where(new.event.kind != Kind.NONE, after, 0) - jnp.where(old.event.kind != Kind.NONE, before, 0))

@@ -79,10 +79,14 @@ def draw_colour(problem: Problem, state: State, uniform: Array, normal: Array, a
     white = regression.start(regression.workspace(length, MOST_ORDER, dtype), roots * (residual[MOST_ORDER:] - level))
     full, (evidence, log_volumes, means) = lax.scan(raise_order, white, jnp.arange(1, MOST_ORDER + 1, dtype=jnp.int32))
     evidence = jnp.append(regression.log_evidence(white), evidence)
-    order = arrays.choose(arrays.softmax(evidence + log_order_prior(jnp.arange(MOST_ORDER + 1, dtype=dtype)), greedy), uniform)
+    order = arrays.choose(
+        arrays.softmax(evidence + log_order_prior(jnp.arange(MOST_ORDER + 1, dtype=dtype)), greedy), uniform
+    )
     # Only the coefficients are wanted, so the samples are left out.
     mean, log_volume = (arrays.at(arrays.pad(values, 1, 0), order) for values in (means, log_volumes))
-    coefficients, _ = regression.draw(Regression(full.basis[:, length:], order, mean, log_volume), jnp.where(greedy, 0, normal))
+    coefficients, _ = regression.draw(
+        Regression(full.basis[:, length:], order, mean, log_volume), jnp.where(greedy, 0, normal)
+    )
     return state.noise._replace(whitener=jnp.append(1, -coefficients), order=order, log_volume=log_volume)
 
 
@@ -90,7 +94,9 @@ def log_order_prior(order: Array) -> Array:
     return -model.ORDER_COST * order
 
 
-def draw_variance(problem: Problem, state: State, errors: Array, uniform: Array, normal: Array, anneals: Array, greedy: Array) -> Array:
+def draw_variance(
+    problem: Problem, state: State, errors: Array, uniform: Array, normal: Array, anneals: Array, greedy: Array
+) -> Array:
     """Draw the variance of the innovations `errors`. A draw below the floor is refused, or while annealing raised."""
     shape = problem.priors.noise_var[0] + problem.sample_count / 2
     scale = problem.priors.noise_var[1] + arrays.matmul(state.noise.weights, errors**2) / 2

@@ -1,5 +1,7 @@
 """The prior of the events: how many there are, of which kinds, and how large."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -27,7 +29,9 @@ def log_kind_prior(counts: Array, rigid: Array, kind: Array) -> Array:
 
 def counted(kind: Array, dtype: jnp.dtype) -> Array:
     """What an event adds to the counts."""
-    return ((jnp.arange(len(Kind), dtype=jnp.int32) == jnp.minimum(kind, Kind.LOOSE)) & (kind != Kind.NONE)).astype(dtype)
+    return ((jnp.arange(len(Kind), dtype=jnp.int32) == jnp.minimum(kind, Kind.LOOSE)) & (kind != Kind.NONE)).astype(
+        dtype
+    )
 
 
 def log_odds(rate_prior: tuple[Array, Array], count: Array, sites: Array) -> Array:
@@ -53,7 +57,9 @@ def pair_potential(rules: Rules, state: State, length: int, reluctance: Array | 
     free = ~state.rigid & (distance <= taps // 2)
     unresolved = free & (distance * geometry.frequency < model.CORE_TURN)
     crowded = free & (distance <= model.CROWDING_SPACINGS * geometry.spacing)
-    return jnp.where(unresolved | (distance < rules.min_distance), _FORBIDDEN, crowded * (state.tuning.repulsion + reluctance))
+    return jnp.where(
+        unresolved | (distance < rules.min_distance), _FORBIDDEN, crowded * (state.tuning.repulsion + reluctance)
+    )
 
 
 def log_stretch_prior(stretch: Array) -> Array:
@@ -74,12 +80,17 @@ def deviations(event: Event, spike_var: Array) -> Array:
     return jnp.sqrt(spike_var * size) * arrays.at(jnp.asarray(model.DEVIATIONS, spike_var.dtype), event.kind)
 
 
-def log_positive_factor(standardised: Array) -> Array:
-    """The log of Rayleigh's density over the normal one.
-
-    Positive amplitudes have Rayleigh's prior. One that did not vanish at 0 would let faint events stand in for noise.
+def is_rayleigh(rules: Rules, rigid: Array) -> Array:
+    """Whether an amplitude's size has Rayleigh's prior, which vanishes at 0 and so keeps noise from passing for faint
+    events. Only the papers' own case keeps their normal prior.
     """
-    return jnp.log(float(np.sqrt(2 * np.pi)) * jnp.maximum(standardised, 0))
+    return rules.positive | ~rigid
+
+
+def log_amplitude_factor(rules: Rules, rigid: Array, standardised: Array) -> Array:
+    """The log of an amplitude's prior density over the normal one."""
+    size = jnp.maximum(standardised, 0) if rules.positive else jnp.abs(standardised) / 2
+    return jnp.where(is_rayleigh(rules, rigid), jnp.log(math.sqrt(math.tau) * size), 0)
 
 
 def log_size_weights(rigid: Array, dtype: jnp.dtype) -> Array:
@@ -96,7 +107,7 @@ def log_size_densities(rules: Rules, rigid: Array, event: Event, spike_var: Arra
     squares = arrays.divide(event.coefficients, arrays.at(jnp.asarray(model.DEVIATIONS, dtype), event.kind)) ** 2
     modes = echoes.mode_count(event.kind).astype(dtype)
     energy = jnp.where(anneals, jnp.maximum(squares[model.WAVELET_MODE], jnp.sum(squares) / modes), jnp.sum(squares))
-    freedom = jnp.where(anneals, 1, modes) + int(rules.positive)
+    freedom = jnp.where(anneals, 1, modes) + is_rayleigh(rules, rigid).astype(dtype)
     sizes = jnp.asarray(model.SIZES, dtype)[:, None]
     misfit = freedom * (jnp.log(sizes) + jnp.log(spike_var)) + energy / sizes / spike_var
     return log_size_weights(rigid, dtype)[:, None] - misfit / 2
@@ -108,7 +119,9 @@ def log_variance_prior(variance: Array, prior: tuple[Array, Array], least: Array
     return jnp.where(variance >= least, -shape * jnp.log(variance) - scale / variance, -jnp.inf)
 
 
-def update(rules: Rules, problem: Problem, state: State, seed: Array, uniform: Array, anneals: Array, greedy: Array) -> State:
+def update(
+    rules: Rules, problem: Problem, state: State, seed: Array, uniform: Array, anneals: Array, greedy: Array
+) -> State:
     """Draw `spike_var` with the sizes summed out, and then the sizes.
 
     The draw is from a lattice that passes through the present value at a random place, which leaves the

@@ -19,15 +19,10 @@ CELLS = 31
 NOWHERE = CELLS
 # The scan takes every event for a rigid one. This share of its proposals ignore it, so that none is out of reach.
 _BLIND_SHARE = 0.02
+_SOFTNESS = 1.7  # makes the softplus follow the mean of a unit normal's positive part
 # The chance that a reshaping tries each `Kind`, a row for each that it starts from. Near kinds are likelier to do.
 _KIND_STEPS = np.array(
-    [
-        [1, 0, 0, 0, 0],
-        [0, 1, 0, 0, 0],
-        [0, 0, 0.35, 0.35, 0.30],
-        [0, 0, 0.20, 0.40, 0.40],
-        [0, 0, 0.15, 0.15, 0.70],
-    ]
+    [[1, 0, 0, 0, 0], [0, 1, 0, 0, 0], [0, 0, 0.35, 0.35, 0.30], [0, 0, 0.20, 0.40, 0.40], [0, 0, 0.15, 0.15, 0.70]]
 )
 _SAME_LOOSENESS = 0.4  # the chance that an event which stays loose keeps its looseness
 # A step in time and stretch changes the echo by a share between these, evenly in the logarithm. With a new kind
@@ -67,7 +62,14 @@ def new_event(counts: Array, rigid: Array, uniform: Array) -> Event:
 
 
 def scan(
-    rules: Rules, medium: Medium, scanner: Scanner, fit: Regression, variance: Array, log_odds: Array, greedy: Array
+    rules: Rules,
+    rigid: Array,
+    medium: Medium,
+    scanner: Scanner,
+    fit: Regression,
+    variance: Array,
+    log_odds: Array,
+    greedy: Array,
 ) -> Array:
     """The chance of proposing each cell, and last of none: the posterior of one more rigid event, given the fit.
 
@@ -85,17 +87,21 @@ def scan(
     spread = 1 + variance * jnp.maximum(energy, 0)
     score = matches(fit.residual) * jnp.sqrt(variance / spread)
     gain = log_odds + (score**2 - jnp.log(spread)) / 2
+    # Nearly the posterior mean of the amplitude's size. One that is clearly of the wrong sign gets no credit.
+    size = jax.nn.softplus(_SOFTNESS * score) / _SOFTNESS if rules.positive else jnp.sqrt(score**2 + 2 / math.pi)
+    factor = population.log_amplitude_factor(rules, rigid, size * lax.rsqrt(spread))
     if rules.positive:
-        # Nearly the posterior mean of the amplitude's positive part. Clear negatives get no credit for their size.
-        positive = population.log_positive_factor(jax.nn.softplus(1.7 * score) / 1.7 * lax.rsqrt(spread))
-        gain += jnp.where(jnp.arange(CELLS + 1) == NOWHERE, 0, positive - jnp.minimum(score, 0) ** 2 / 2)
+        factor -= jnp.minimum(score, 0) ** 2 / 2
+    gain += jnp.where(jnp.arange(CELLS + 1) == NOWHERE, 0, factor)
     weights = jnp.exp(gain - arrays.short_max(jnp.maximum(gain, 0)))
     weights = jnp.where(greedy, weights == 1, weights)
     blind = jnp.asarray([*[0.5 / CELLS] * CELLS, 0.5], gain.dtype)
     return (1 - _BLIND_SHARE) / jnp.sum(weights) * weights + _BLIND_SHARE * blind
 
 
-def reshape(geometry: Geometry, counts: Array, placed: Placed, uniform: Array, normal: Array, aim: Aim) -> tuple[Placed, Array]:
+def reshape(
+    geometry: Geometry, counts: Array, placed: Placed, uniform: Array, normal: Array, aim: Aim
+) -> tuple[Placed, Array]:
     """Another kind, time and stretch for an event; and the log ratio of their priors over their proposals.
 
     A stretch that the old kind lacks is drawn first, so that the step is a symmetric walk.
@@ -117,7 +123,11 @@ def reshape(geometry: Geometry, counts: Array, placed: Placed, uniform: Array, n
     def log_weight(kind: Array, other: Array, stretch: Array) -> Array:
         unused = -jnp.log(math.pi * _FIRST_STRETCH * (1 + jnp.where(aim.taken, 1, stretch / _FIRST_STRETCH) ** 2))
         density = jnp.where(kind >= Kind.STRETCHED, population.log_stretch_prior(stretch), unused)
-        return population.log_kind_prior(counts, kind == Kind.ON_GRID, kind) + density + jnp.log(arrays.at(arrays.at(steps, kind), other))
+        return (
+            population.log_kind_prior(counts, kind == Kind.ON_GRID, kind)
+            + density
+            + jnp.log(arrays.at(arrays.at(steps, kind), other))
+        )
 
     new = old._replace(
         kind=kind,
@@ -134,10 +144,17 @@ def aim_of(geometry: Geometry, reshaped: Placed, merged: Placed, taken: Array, p
     amplitude, other = event.coefficients[model.WAVELET_MODE], merged.event.coefficients[model.WAVELET_MODE]
     slopes = jnp.clip(arrays.divide(event.coefficients[model.DELAY_MODE : model.STRETCH_MODE + 1], amplitude), -1, 1)
     gap = (merged.site - reshaped.site).astype(amplitude.dtype) + merged.event.delay - event.delay
-    joins = (merged.event.kind != Kind.NONE) & (amplitude * other > 0) & (jnp.abs(gap) * geometry.frequency < _MERGING_TURN)
+    joins = (
+        (merged.event.kind != Kind.NONE) & (amplitude * other > 0) & (jnp.abs(gap) * geometry.frequency < _MERGING_TURN)
+    )
     newton = slopes[0] * jnp.exp(event.stretch) / geometry.frequency
     splits = taken & places & (merged.event.kind == Kind.NONE)
-    return Aim(taken, splits, jnp.where(joins, gap * arrays.divide(other, amplitude + other), newton), slopes[1] / geometry.stretch_gain)
+    return Aim(
+        taken,
+        splits,
+        jnp.where(joins, gap * arrays.divide(other, amplitude + other), newton),
+        slopes[1] / geometry.stretch_gain,
+    )
 
 
 def _kind_steps() -> np.ndarray:

@@ -53,7 +53,16 @@ def on_samples(sites: Array, cleaned: Cleaned, origin: Array) -> Array:
     return jnp.where(cleaned.muted, 0, arrays.cut(sites, len(sites) - length - origin, length))
 
 
-def assemble(trace: Array, cleaned: Cleaned, mean: Tally, wavelet: Array, norm: Array, origin: Array, offset: Array, status: Array) -> Fit:
+def assemble(
+    trace: Array,
+    cleaned: Cleaned,
+    mean: Tally,
+    wavelet: Array,
+    norm: Array,
+    origin: Array,
+    offset: Array,
+    status: Array,
+) -> Fit:
     """One trace's fit. `mean` is for the cleaned trace and for the wavelet over its `norm`."""
     size = cleaned.scale / norm
     by_site = mean.signal, mean.signal_square, mean.spikes, mean.arrivals
@@ -75,7 +84,9 @@ def assemble(trace: Array, cleaned: Cleaned, mean: Tally, wavelet: Array, norm: 
             noise_var=cleaned.scale**2 * mean.noise_var,
         ),
         noise_ar=0 - mean.whitener[1:],
-        arrivals=arrivals._replace(amplitude=size * arrivals.amplitude, amplitude_square=size**2 * arrivals.amplitude_square),
+        arrivals=arrivals._replace(
+            amplitude=size * arrivals.amplitude, amplitude_square=size**2 * arrivals.amplitude_square
+        ),
         status=status,
     )
     return arrays.select(failed(status), jax.tree.map(jnp.zeros_like, fit), fit)._replace(status=status)

@@ -107,7 +107,17 @@ def posterior(
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _sample(rules: Rules, draws: int, keys: Array, traces: Array, starts: Learned, offset: Any, origin: int, warm_up: int, priors: Priors) -> Posterior:
+def _sample(
+    rules: Rules,
+    draws: int,
+    keys: Array,
+    traces: Array,
+    starts: Learned,
+    offset: Any,
+    origin: int,
+    warm_up: int,
+    priors: Priors,
+) -> Posterior:
     priors = jax.tree.map(lambda value: jnp.asarray(value, traces.dtype), priors)
     found, status = batching.broadcast_call(
         batching.rows(partial(_chain, rules, draws), batching.chunk_width(4 * draws * traces.shape[-1], 1)),
@@ -120,7 +130,9 @@ def _sample(rules: Rules, draws: int, keys: Array, traces: Array, starts: Learne
         warm_up=(jnp.asarray(warm_up, jnp.int32), 0),
         priors=(priors, jax.tree.map(lambda _: 0, priors)),
     )
-    r_hat = _worst_r_hat(found, keys.shape) if draws >= _FEWEST_DRAWS else jnp.full(keys.shape[:-1], jnp.inf, traces.dtype)
+    r_hat = (
+        _worst_r_hat(found, keys.shape) if draws >= _FEWEST_DRAWS else jnp.full(keys.shape[:-1], jnp.inf, traces.dtype)
+    )
     status = _outcomes.first_status(
         (status[..., 0] != 0, status[..., 0]),
         (jnp.all(starts.status == Status.NO_SPIKES, -1), Status.NO_SPIKES),
@@ -134,11 +146,22 @@ def _worst_r_hat(found: dict[str, Array], shape: tuple[int, ...]) -> Array:
     draws = found["rate"].shape[-1]
     judged = jnp.concatenate([found[name].reshape(*shape, draws, -1) for name in _JUDGED], -1)
     each = jnp.vectorize(convergence.r_hat, signature="(c,d)->()")(jnp.moveaxis(judged, -1, 0))
-    return jnp.maximum(jnp.max(each, 0), jnp.vectorize(convergence.pooled_r_hat, signature="(c,d,n)->()")(found["signal"]))
+    return jnp.maximum(
+        jnp.max(each, 0), jnp.vectorize(convergence.pooled_r_hat, signature="(c,d,n)->()")(found["signal"])
+    )
 
 
 def _chain(
-    rules: Rules, draws: int, key: Array, trace: Array, start: Learned, reference: Array, offset: Array, origin: Array, warm_up: Array, priors: Priors
+    rules: Rules,
+    draws: int,
+    key: Array,
+    trace: Array,
+    start: Learned,
+    reference: Array,
+    offset: Array,
+    origin: Array,
+    warm_up: Array,
+    priors: Priors,
 ) -> tuple[dict[str, Array], Array]:
     taps, seed = len(reference), streams.seed_of(key)
     cleaned = cleaning.clean(trace, taps)
@@ -148,17 +171,28 @@ def _chain(
     def run(carry: tuple[State, _Draw], index: Array) -> tuple[tuple[State, _Draw], None]:
         state, kept = carry
         stage = schedule.row_of(SCHEDULE, index)
-        stage = stage._replace(draws=stage.draws * _STEPS_A_DRAW * (warm_up + draws), white=jnp.where(start.coloured, 0, stage.white))
-        state, (kept, _) = schedule.run(rules, Wavelet.DRAW, problem, streams.fold_in(seed, index), state, stage, _keep, (kept, warm_up))
+        stage = stage._replace(
+            draws=stage.draws * _STEPS_A_DRAW * (warm_up + draws), white=jnp.where(start.coloured, 0, stage.white)
+        )
+        state, (kept, _) = schedule.run(
+            rules, Wavelet.DRAW, problem, streams.fold_in(seed, index), state, stage, _keep, (kept, warm_up)
+        )
         return (single_kernel(caution.cautious)(problem, state), kept), None
 
-    blank = jax.tree.map(lambda field: jnp.zeros((draws, *field.shape), field.dtype), jax.eval_shape(_draw_of, problem, first))
+    blank = jax.tree.map(
+        lambda field: jnp.zeros((draws, *field.shape), field.dtype), jax.eval_shape(_draw_of, problem, first)
+    )
     (_, kept), _ = lax.scan(run, (first, blank), jnp.arange(len(SCHEDULE), dtype=jnp.int32))
 
     origin = options.resolved_origin(origin, reference)
     found = jax.vmap(partial(_aligned, rules, cleaned, reference, origin))(kept)
     events, gaps = problem.priors.rate
-    found["rate"] = jax.random.beta(jax.random.fold_in(key, len(SCHEDULE)), events + kept.count, gaps + problem.site_count - kept.count, dtype=trace.dtype)
+    found["rate"] = jax.random.beta(
+        jax.random.fold_in(key, len(SCHEDULE)),
+        events + kept.count,
+        gaps + problem.site_count - kept.count,
+        dtype=trace.dtype,
+    )
     found["offset"] += offset
     return _outcomes.with_status(cleaned.status, found)
 
@@ -181,7 +215,9 @@ def _keep(problem: Problem, record: tuple[_Draw, Array], step: Array, state: Sta
     number = step // _STEPS_A_DRAW - warm_up
 
     def store(kept: _Draw) -> _Draw:
-        return jax.tree.map(lambda field, entry: arrays.put(field, number, entry), kept, single_kernel(_draw_of)(problem, state))
+        return jax.tree.map(
+            lambda field, entry: arrays.put(field, number, entry), kept, single_kernel(_draw_of)(problem, state)
+        )
 
     return arrays.when((step % _STEPS_A_DRAW == 0) & (number >= 0), store, kept), warm_up
 

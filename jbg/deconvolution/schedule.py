@@ -15,8 +15,12 @@ from jbg.deconvolution import chain
 from jbg.deconvolution.chain import Control, Phase, Wavelet
 from jbg.deconvolution.model import Problem, Rules, State
 
-from jbg.deconvolution.sweep import E
-_RELUCTANCE = E("REL",25)
+# While a stage anneals, a free event asks this much more of a neighbour, so that it tries other shapes first. A
+# thicket that imitates a shape hardly ever clears, whereas a shape that hides two events soon splits.
+_RELUCTANCE = 25.0
+_RELUCTANT_SHARE = 0.5  # of the settling, over which that falls to nothing
+_FIRST_LEVELS = 3  # steps before the noise's level may vary, or the largest events would pass for bursts
+_COLOUR_PERIOD, _BASELINE_PERIOD = 4, 2  # These change slowly, so they are not drawn at every step.
 _MOST_STEPS = 5000  # of cooling, should the noise never stop falling
 _STALL = 0.5  # Cooling has stalled when a step gains less than this power of the factor that it was allowed.
 
@@ -28,10 +32,13 @@ class Stage(NamedTuple):
     """A stage starts as if the noise were strong, so that only the plainest events enter.
 
     Attributes:
+        rigid: Whether the events that it starts from nothing with are rigid.
         events: Whether there are events at all. Without them this is the null model.
         cooling: The factor by which the events' signal-to-noise ratio may grow in a step.
         settling: Steps of annealing in which it has stopped growing.
-        white: How many of those keep the noise's colour as it was.
+        white: How many of those keep the noise's colour as it was, and the baseline level.
+        held: Steps for which the wavelet is held, while the events find their shapes.
+        reluctance: What is added to the free events' repulsion at first.
         draws: Steps that then sample, and are recorded.
         climbs: Steps that then climb to a local maximum.
     """
@@ -57,7 +64,9 @@ def row_of(table: Sequence[Row], index: Array) -> Row:
 
 def with_effort(stage: Stage, effort: Array) -> Stage:
     """The stage, slower and longer in proportion."""
-    settling, white, draws = (jnp.ceil(steps * effort).astype(jnp.int32) for steps in (stage.settling, stage.white, stage.draws))
+    settling, white, draws = (
+        jnp.ceil(steps * effort).astype(jnp.int32) for steps in (stage.settling, stage.white, stage.draws)
+    )
     return stage._replace(cooling=stage.cooling ** (1 / effort), settling=settling, white=white, draws=draws)
 
 
@@ -79,35 +88,47 @@ def run(
     record: Any = None,
 ) -> tuple[State, Any]:
     """The state after a stage, and `record` after keep(problem, record, number of the draw, state) at each draw."""
-    kernel = (single_kernel if E("SK",1) else lambda f:f)(partial(_run, rules, mode, keep))
+    kernel = single_kernel(partial(_run, rules, mode, keep))
     return kernel(problem, seed, state, jax.tree.map(jnp.asarray, stage), record)
 
 
-def _run(rules: Rules, mode: Wavelet, keep: Keep | None, problem: Problem, seed: Array, state: State, stage: Stage, record: Any) -> tuple[State, Any]:
+def _run(
+    rules: Rules,
+    mode: Wavelet,
+    keep: Keep | None,
+    problem: Problem,
+    seed: Array,
+    state: State,
+    stage: Stage,
+    record: Any,
+) -> tuple[State, Any]:
     cooling = jnp.asarray(stage.cooling, state.wavelet.dtype)
     sampled = stage.settling + stage.draws
 
     def advance(run: _Run) -> _Run:
         annealing, sampling = run.settled < stage.settling, (run.settled >= stage.settling) & (run.settled < sampled)
         coloured = run.settled >= stage.white
-        both = (run.steps < 2) | (run.settled >= sampled) | ~stage.events
+        every_part = (run.steps < _BASELINE_PERIOD) | (run.settled >= sampled) | ~stage.events
         control = Control(
             phase=jnp.select([annealing, sampling], [Phase.ANNEAL, Phase.SAMPLE], Phase.CLIMB).astype(jnp.int32),
             # Whatever heat is left when the annealing ends goes at once.
             cooling=jnp.where(run.settled < stage.settling - 1, cooling, jnp.inf),
             events=jnp.asarray(stage.events),
-            reluctance=(stage.reluctance * jnp.maximum(1 - run.settled / (0.5 * stage.settling), 0)).astype(cooling.dtype),
-            levels=(run.steps >= E("BS",3)) & stage.events,
+            reluctance=(
+                stage.reluctance * jnp.maximum(1 - run.settled / (_RELUCTANT_SHARE * stage.settling), 0)
+            ).astype(cooling.dtype),
+            levels=(run.steps >= _FIRST_LEVELS) & stage.events,
             wavelet=run.steps >= stage.held,
             drifts=coloured,
-            # These change slowly, so they take turns. A stage starts and ends with both.
-            baseline=both | (run.steps % 2 == 0),
-            colour=coloured & (both | (run.steps % 4 == 1)),
+            baseline=every_part | (run.steps % _BASELINE_PERIOD == 0),
+            colour=coloured & (every_part | (run.steps % _COLOUR_PERIOD == 1)),
         )
         state = chain.step(rules, mode, problem, streams.fold_in(seed, run.steps), run.state, control)
         record = run.record
         if keep is not None:
-            record = arrays.when(sampling, lambda record: keep(problem, record, run.settled - stage.settling, state), record)
+            record = arrays.when(
+                sampling, lambda record: keep(problem, record, run.settled - stage.settling, state), record
+            )
         cooled = (state.tuning.snr > run.state.tuning.snr * cooling**_STALL) & (run.steps < _MOST_STEPS)
         cooled &= run.settled < stage.settling - 1
         return _Run(state, record, run.steps + 1, run.settled + (~cooled).astype(jnp.int32))

@@ -8,7 +8,6 @@ from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,7 +17,7 @@ from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays, toeplitz
 from jbg.deconvolution import chain, density, noise, occam, population, schedule, starts, wavelet
 from jbg.deconvolution.chain import Wavelet
-from jbg.deconvolution.model import E, Problem, Rules, State
+from jbg.deconvolution.model import Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
 from jbg.status import Status
 
@@ -46,6 +45,7 @@ class Start(NamedTuple):
         delay, phase, width: The source is delayed by these samples, turned by these half turns, and tapered to this
             share of the length.
         inherits: The run is rigid or free as its parent was, whatever its stage says.
+        white: It starts with white noise even if its parent, whose wavelet it takes, did not.
     """
 
     source: Any
@@ -56,13 +56,14 @@ class Start(NamedTuple):
     width: Any = 1.0
     parent: Any = Parent.BEST
     inherits: Any = False
+    white: Any = False
 
 
 class Round(NamedTuple):
     """Starts that are tried in turn, `laps` times at most, until `patience` runs in a row have confirmed the parent.
 
-    A fresh start confirms it by matching it, and any other by not beating it. A round for the `rival` is run only
-    where free events explain the data with fewer events than rigid ones.
+    A fresh start confirms it by matching it, and any other by not beating it. A round for the `rival` is skipped
+    where free events are clearly no match for rigid ones.
     """
 
     starts: Any
@@ -72,11 +73,11 @@ class Round(NamedTuple):
     rival: bool = False
 
 
-_RIGID = Stage(rigid=True, cooling=E("RC", 1.5), settling=int(E("RS", 8)), white=3, held=0)
-_FREE = Stage(cooling=E("FC", 1.5), settling=int(E("FS", 10)), white=5, held=10, climbs=3)
-_QUICK = _RIGID._replace(cooling=E("QC", 1.7), settling=int(E("QS", 6)), white=2)
-_SLOW = _RIGID._replace(cooling=1.3, settling=int(E("SS", 50)))
-_variation = partial(Start, stage=_QUICK, inherits=True)
+_RIGID = Stage(rigid=True, cooling=1.5, settling=8, white=3, held=0)
+_FREE = Stage(cooling=1.5, settling=10, white=5, held=10, climbs=3)
+_PATIENT = _FREE._replace(cooling=1.35, settling=24, white=12)
+_QUICK = _RIGID._replace(cooling=1.7, settling=6, white=2)
+_SLOW = _RIGID._replace(cooling=1.3, settling=50)
 
 ROUNDS = (
     Round([Start(Source.PARENT, schedule.NULL_MODEL)]),
@@ -98,32 +99,34 @@ ROUNDS = (
         patience=2,
         fresh=True,
     ),
-    Round([Start(Source.PARENT, _FREE)]),
     Round(
         [
-            Start(Source.SPECTRUM, _FREE, width=0.3, parent=Parent.FREE),
-            Start(Source.WINDOW, _FREE._replace(white=0), k=0, width=0.5, parent=Parent.FREE),
-            Start(Source.WINDOW, _FREE, k=1, width=0.4, parent=Parent.FREE),
-            Start(Source.PARENT, _FREE, parent=Parent.FREE),
-            Start(Source.PRUNED, _FREE, parent=Parent.FREE, k=32, width=0.5),
-            Start(Source.PARENT, _RIGID, parent=Parent.FREE),
-        ],
-        laps=3,
-        patience=6,
-        rival=True,
-    ),
-    Round(
-        [
-            *(_variation(Source.PRUNED, k=k) for k in (1, 2, 4, 32)),
-            *(_variation(Source.PARENT, delay=delay) for delay in (1.0, -1.0, 0.5, -0.5)),
+            *(Start(Source.PRUNED, _QUICK, k=k) for k in (1, 2, 4, 32)),
+            *(Start(Source.PARENT, _QUICK, delay=delay) for delay in (1.0, -1.0, 0.5, -0.5)),
         ],
         laps=4,
         patience=8,
     ),
+    Round([Start(Source.PARENT, _FREE)]),
+    Round(
+        [
+            Start(Source.PARENT, _PATIENT, parent=Parent.FREE),
+            Start(Source.SPECTRUM, _PATIENT, parent=Parent.FREE, width=0.3),
+            Start(Source.PARENT, _PATIENT, parent=Parent.FREE, width=0.6, white=True),
+            Start(Source.WINDOW, _PATIENT._replace(white=0), parent=Parent.FREE, k=0, width=0.5),
+            Start(Source.WINDOW, _PATIENT, parent=Parent.FREE, k=1, width=0.4),
+            Start(Source.PRUNED, _PATIENT, parent=Parent.FREE, k=32, width=0.5, white=True),
+            Start(Source.PARENT, _RIGID, parent=Parent.FREE),
+        ],
+        laps=3,
+        patience=7,
+        rival=True,
+    ),
     Round([Start(Source.PARENT, _SLOW, inherits=True)]),
 )
 _SAME_MERIT = 3.0
-_PARSIMONY = 0.8
+_PARSIMONY = 0.8  # the share of the rigid events below which free ones are rivals
+_SMOOTH = 0.85  # Under a wavelet smoother than this, rigid events imitate any shape cheaply, so free ones always are.
 _LEAST_GAIN = 0.5  # so that rounding never chooses between equal runs
 _SAME_SHAPE = 0.95  # a correlation
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
@@ -179,7 +182,9 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
     def attempt(search: _Search) -> _Search:
         start, parent = _next_start(search, effort)
         state = chain.init(problem, _first_wavelet(rules, start, parent, search.null), start.stage.rigid)
-        state, _ = schedule.run(rules, Wavelet.MAXIMISE, problem, streams.fold_in(seed, search.runs), state, start.stage)
+        state, _ = schedule.run(
+            rules, Wavelet.MAXIMISE, problem, streams.fold_in(seed, search.runs), state, start.stage
+        )
         return _after(search, start, parent, _appraised(rules, problem, state, start.stage), effort)
 
     zero, no, lowest = jnp.int32(0), jnp.array(False), jnp.array(-jnp.inf, dtype)
@@ -195,7 +200,17 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         rigid=no,
         coloured=no,
     )
-    first = _Search(round=zero, runs=zero, tried=zero, confirmed=zero, votes=zero, rigid_merit=lowest, best=none, free=none, null=none)
+    first = _Search(
+        round=zero,
+        runs=zero,
+        tried=zero,
+        confirmed=zero,
+        votes=zero,
+        rigid_merit=lowest,
+        best=none,
+        free=none,
+        null=none,
+    )
     search = lax.while_loop(lambda search: search.round < len(ROUNDS), attempt, first)
     status = _outcomes.first_status(
         (~(search.best.evidence > search.null.evidence + density.LEAST_EVIDENCE), Status.NO_SPIKES),
@@ -213,7 +228,8 @@ def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage) -> _R
         evidence=evidence,
         merit=density.merit(evidence, state),
         wavelet=simplified,
-        delay=jnp.arctan2(arrays.matmul(amplitudes**2, jnp.sin(turns)), arrays.matmul(amplitudes**2, jnp.cos(turns))) / math.tau,
+        delay=jnp.arctan2(arrays.matmul(amplitudes**2, jnp.sin(turns)), arrays.matmul(amplitudes**2, jnp.cos(turns)))
+        / math.tau,
         amplitudes=amplitudes,
         count=state.listed.count,
         centred=noise.centred(problem, state),
@@ -231,16 +247,17 @@ def _round(index: Array) -> Round:
 def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
     """The next start, and its parent."""
     now = _round(search.round)
-    earlier = schedule.row_of([sum(len(row.starts) for row in ROUNDS[:index]) for index in range(len(ROUNDS))], search.round)
+    earlier = schedule.row_of(
+        [sum(len(row.starts) for row in ROUNDS[:index]) for index in range(len(ROUNDS))], search.round
+    )
     lap, place = jnp.divmod(search.tried, now.starts)
     start = schedule.row_of([start for row in ROUNDS for start in row.starts], earlier + place)
     parent = arrays.select(start.parent == Parent.FREE, search.free, search.best)
 
-    # Free events need longer to find their shapes, so their stage is at least the one that they start from.
-    stage = start.stage
-    freed = _FREE._replace(settling=jnp.maximum(stage.settling, _FREE.settling), cooling=jnp.minimum(stage.cooling, _FREE.cooling))
-    stage = arrays.select(start.inherits & ~parent.rigid, freed, stage)
-    stage = stage._replace(white=jnp.where((start.source >= Source.PRUNED) & parent.coloured, 0, stage.white))
+    stage = arrays.select(start.inherits & ~parent.rigid, _PATIENT._replace(settling=start.stage.settling), start.stage)
+    stage = stage._replace(
+        white=jnp.where((start.source >= Source.PRUNED) & parent.coloured & ~start.white, 0, stage.white)
+    )
     lap = jnp.where(now.fresh, lap, 0)
     start = start._replace(
         # A round of one run spends more effort on that run, and the others on more runs.
@@ -291,7 +308,7 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     exhausted = (tried >= effort * now.laps * now.starts) | (confirmed >= effort * now.patience)
     finished = (now.starts == 1) | (exhausted & (tried >= 2))
     following = search.round + finished
-    unrivalled = best.rigid & (free.count >= _PARSIMONY * best.count - 1)
+    unrivalled = best.rigid & (free.count >= _PARSIMONY * best.count - 1) & (starts.smoothness(best.wavelet) < _SMOOTH)
     return _Search(
         round=following + (finished & _round(jnp.minimum(following, len(ROUNDS) - 1)).rival & unrivalled),
         runs=search.runs + 1,

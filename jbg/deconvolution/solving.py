@@ -109,7 +109,9 @@ def learn_wavelet(
     return jax.device_put(learn(keys, traces, taps, rules, checks.positive("effort", effort), shared))
 
 
-def learn(keys: Array, traces: Any, taps: int, rules: Rules, effort: float, shared: bool, only_compile: bool = False) -> Learned:
+def learn(
+    keys: Array, traces: Any, taps: int, rules: Rules, effort: float, shared: bool, only_compile: bool = False
+) -> Learned:
     """`learn_wavelet` on checked arguments, with a key for each trace."""
     if shared and keys.ndim and keys.shape[-1] > 1:
         spread = excerpt.spread_traces(keys.shape[-1], traces.shape[-1])
@@ -118,7 +120,9 @@ def learn(keys: Array, traces: Any, taps: int, rules: Rules, effort: float, shar
         traces = traces[..., spread % traces.shape[-2], :]
     else:
         traces = traces[..., None, :]
-    kernel = dispatch.heavy(_learn, (rules, taps), _NUMBERS_A_SITE * traces.shape[-2] * (traces.shape[-1] + taps), only_compile)
+    kernel = dispatch.heavy(
+        _learn, (rules, taps), _NUMBERS_A_SITE * traces.shape[-2] * (traces.shape[-1] + taps), only_compile
+    )
     return batching.broadcast_call(kernel, keys, traces=(traces, 2), effort=(np.asarray(effort, traces.dtype), 0))
 
 

@@ -64,6 +64,11 @@ def strongest(signal: Array, count: Array) -> Array:
     return signal - lax.fori_loop(0, count, take, signal)
 
 
+def smoothness(wavelet: Array) -> Array:
+    """The correlation of a wavelet of unit energy with itself a sample later."""
+    return arrays.matmul(wavelet[1:], wavelet[:-1])
+
+
 def likeness(left: Array, right: Array) -> Array:
     """The greatest correlation of two wavelets of unit energy, over sign and shift."""
     return jnp.max(jnp.abs(arrays.back_project(left, right)))

@@ -10,7 +10,7 @@ from jbg._backend import streams
 from jbg._backend.listing import listing
 from jbg._numerics import arrays, regression
 from jbg.deconvolution import echoes, moves, noise, population, window
-from jbg.deconvolution.model import E, MODES, MOST_ORDER, Event, Kind, Problem, Rules, State
+from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Problem, Rules, State
 from jbg.deconvolution.proposals import CELLS, Scanner
 from jbg.deconvolution.window import FIRST_NEIGHBOUR, PLACED, RESHAPED, Medium, Placed
 
@@ -18,7 +18,7 @@ _TAPS_A_STRIDE = 48  # A window is about as wide as a smooth wavelet is long,
 _MOST_STRIDE = 8  # up to this many sites a cell,
 _CELL_TURN = 0.7  # provided that the whitened wavelet turns by no more radians than this in a cell.
 # Free events get this many reshapings for each placing, if none of them is loose and if all are.
-_LEAST_RESHAPINGS, _MOST_RESHAPINGS = E("RR", 1.0), E("FR", 4.0)
+_LEAST_RESHAPINGS, _MOST_RESHAPINGS = 1.0, 4.0
 _PLACING_SHARE = 0.5  # of the reshapings, which also place an event
 _FIRST_MOVE = 2  # The steps of the seed's stream before this one serve the other parts of the model.
 _LANES = 8  # Vectors of a multiple of this length leave a CPU no remainder to loop over.
@@ -63,7 +63,9 @@ class _Progress(NamedTuple):
     workspace: Array
 
 
-def sweep(rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, uniform: Array, manner: Manner) -> Swept:
+def sweep(
+    rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, uniform: Array, manner: Manner
+) -> Swept:
     """Move the events. `errors` are the state's innovations, and `uniform` has three entries."""
     plan = _plan(rules, problem, state, manner.reluctance)
     taps, sites = len(state.wavelet), len(problem.possible)
@@ -92,7 +94,9 @@ def sweep(rules: Rules, problem: Problem, state: State, errors: Array, seed: Arr
         workspace=regression.workspace(plan.samples, window.COLUMNS, errors.dtype),
     )
     end = lax.fori_loop(jnp.int32(0), windows * visits, visit, start)
-    errors = arrays.divide(end.residual, plan.medium.roots)[plan.width + taps - 1 + echoes.margin(taps) :][: len(errors)]
+    errors = arrays.divide(end.residual, plan.medium.roots)[plan.width + taps - 1 + echoes.margin(taps) :][
+        : len(errors)
+    ]
     return Swept(end.events._replace(kind=end.events.kind[lead:][:sites]), end.counts, errors)
 
 
@@ -163,7 +167,16 @@ def _visits(state: State, stride: Array, uniform: Array) -> tuple[Array, Array]:
 
 
 def _move(
-    rules: Rules, problem: Problem, state: State, plan: _Plan, manner: Manner, now: _Progress, start: Array, reshapes: Array, uniform: Array, normal: Array
+    rules: Rules,
+    problem: Problem,
+    state: State,
+    plan: _Plan,
+    manner: Manner,
+    now: _Progress,
+    start: Array,
+    reshapes: Array,
+    uniform: Array,
+    normal: Array,
 ) -> _Progress:
     """One move in the window that starts at this entry of the padded arrays."""
     width, reach, dtype = plan.width, plan.reach, uniform.dtype
@@ -186,7 +199,10 @@ def _move(
         return total + stays * arrays.cut(plan.both_ways, width + 2 * reach - arrays.at(near.places, index), width)
 
     counts = now.counts - _movable_counts(slots, dtype)
-    log_odds = population.log_odds(problem.priors.rate, jnp.sum(counts) + filled[RESHAPED], plan.site_count) - state.tuning.clutter
+    log_odds = (
+        population.log_odds(problem.priors.rate, jnp.sum(counts) + filled[RESHAPED], plan.site_count)
+        - state.tuning.clutter
+    )
     # An event is picked from one more than its absence is, and has a cell's sites to choose from.
     rest = (last - first - filled[PLACED]).astype(dtype)
     log_odds += jnp.log(jnp.where(manner.greedy, 1, plan.scanner.stride * (rest + 1) / (rest + 2)))
@@ -231,7 +247,9 @@ def _movable_counts(slots: Placed, dtype: jnp.dtype) -> Array:
     return population.counted(placed, dtype) + population.counted(reshaped, dtype)
 
 
-def _written(events: Event, old: Placed, outcome: moves.Outcome, spike_var: Array, first_site: Array, lead: int) -> Event:
+def _written(
+    events: Event, old: Placed, outcome: moves.Outcome, spike_var: Array, first_site: Array, lead: int
+) -> Event:
     """The events with the old slots' taken out, and the new ones' put in. `events.kind` has `lead` entries in front."""
     kinds = events.kind
     for slot in (PLACED, RESHAPED):
@@ -247,7 +265,9 @@ def _written(events: Event, old: Placed, outcome: moves.Outcome, spike_var: Arra
         def put(events: Event) -> Event:
             own = arrays.cut(standardised, arrays.at(outcome.first_columns, index), MODES)
             places = Event(kind=lead + site, delay=site, stretch=site, size=site, coefficients=site)
-            return jax.tree.map(arrays.put, events, places, event._replace(coefficients=own * population.deviations(event, spike_var)))
+            return jax.tree.map(
+                arrays.put, events, places, event._replace(coefficients=own * population.deviations(event, spike_var))
+            )
 
         return arrays.when(event.kind != Kind.NONE, put, events)
 

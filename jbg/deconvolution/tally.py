@@ -6,9 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._numerics import arrays
-from jbg.deconvolution import echoes, noise, population
-from jbg.deconvolution.model import Shapes
-from jbg.deconvolution.model import DELAY_MODE, MOST_ORDER, WAVELET_MODE, Event, Kind, Problem, State
+from jbg.deconvolution import echoes, population
+from jbg.deconvolution.model import DELAY_MODE, MOST_ORDER, WAVELET_MODE, Event, Kind, Problem, Shapes, State
 
 _NEWTON_STEPS = 2
 
@@ -64,7 +63,9 @@ def read(shapes: Shapes, event: Event) -> Reading:
             atom, slope = echoes.mode(shapes, moved, WAVELET_MODE), echoes.mode(shapes, moved, DELAY_MODE)
             height = arrays.matmul(echo, atom) / arrays.matmul(atom, atom)
             lean = arrays.matmul(echo - height * atom, slope) / arrays.matmul(slope, slope)
-            return reading._replace(delay=reading.delay + jnp.arctan(arrays.divide(lean, height)) / frequency, amplitude=height)
+            return reading._replace(
+                delay=reading.delay + jnp.arctan(arrays.divide(lean, height)) / frequency, amplitude=height
+            )
 
         reading = lax.fori_loop(0, _NEWTON_STEPS, refine, rigid)
         atom = echoes.mode(shapes, event._replace(delay=reading.delay, stretch=jnp.zeros_like(amplitude)), WAVELET_MODE)
@@ -80,7 +81,9 @@ def on_sites(state: State) -> tuple[Array, Arrivals]:
 
     def add_event(site: Array, event: Event, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         delay, amplitude, misfit = read(shapes, event)
-        before, nearest = (jnp.clip(site + whole.astype(jnp.int32), 0, sites - 1) for whole in (jnp.floor(delay), jnp.round(delay)))
+        before, nearest = (
+            jnp.clip(site + whole.astype(jnp.int32), 0, sites - 1) for whole in (jnp.floor(delay), jnp.round(delay))
+        )
         late = jnp.clip(delay - (before - site).astype(delay.dtype), 0, 1)
         offset = delay - (nearest - site).astype(delay.dtype)
         moments = Arrivals(jnp.ones_like(delay), amplitude, amplitude**2, offset, offset**2, misfit)

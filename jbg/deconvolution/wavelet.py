@@ -7,7 +7,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays, toeplitz
-from jbg.deconvolution import levels, echoes, noise, occam, population
+from jbg.deconvolution import echoes, noise, occam, population
 from jbg.deconvolution.model import MOST_ORDER, WAVELET_MODE, Event, Problem, State
 
 _RIDGE = 1e-4  # of the information's diagonal, which keeps it positive definite in float32
@@ -47,7 +47,9 @@ def draw(problem: Problem, state: State, errors: Array, key: Array) -> State:
     state = state._replace(wavelet=wavelet, shapes=echoes.shapes_of(wavelet, state.shapes.geometry))
 
     shape, scale = problem.priors.spike_var
-    square = (taps * jnp.sum(wavelet**2) / 2 + scale / state.spike_var) / jax.random.gamma(scale_key, shape + taps / 2, dtype=dtype)
+    square = (taps * jnp.sum(wavelet**2) / 2 + scale / state.spike_var) / jax.random.gamma(
+        scale_key, shape + taps / 2, dtype=dtype
+    )
     allowed = square * state.spike_var >= state.tuning.least_spike_var
     return _rescaled(state, jnp.where(allowed, jnp.sqrt(square), 1))
 
@@ -64,7 +66,9 @@ def _rescaled(state: State, scale: Array) -> State:
 
 def _response(state: State, wavelet: Array) -> Array:
     """What the events would add to the innovations, had they this wavelet."""
-    return arrays.convolve(single_kernel(echoes.synthesise)(state, echoes.shapes_of(wavelet, state.shapes.geometry)), state.noise.whitener)
+    return arrays.convolve(
+        single_kernel(echoes.synthesise)(state, echoes.shapes_of(wavelet, state.shapes.geometry)), state.noise.whitener
+    )
 
 
 def _gradient(state: State, errors: Array) -> Array:

@@ -11,9 +11,8 @@ from jax import Array, lax
 
 from jbg._numerics import arrays, regression
 from jbg._numerics.regression import Regression
-from jbg.deconvolution import echoes, model, noise, population
-from jbg.deconvolution.model import Shapes
-from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Problem, State
+from jbg.deconvolution import echoes, noise, population
+from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Shapes, State
 
 # A move lifts events into slots. It may move, make or remove the one in the first, and reshape the one in the
 # second. The rest are neighbours, whose coefficients are drawn with theirs.

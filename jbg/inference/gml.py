@@ -80,7 +80,10 @@ def _search(observed: Observed, spikes: Array, params: Params) -> Support:
         precision = arrays.pad(weights / (1 + params.background_var / unit / unit * jnp.sum(wavelet**2)), reach, reach)
         prior = Prior(jnp.log(params.rate / (1 - params.rate)), params.spike_var / unit / unit, jnp.array(True))
         possible = arrays.back_project(weights, wavelet**2) > 0
-        return sliding.sweep(jnp.zeros(2, jnp.uint32), step, signal, possible, residual, precision, wavelet, prior).signal != 0
+        return (
+            sliding.sweep(jnp.zeros(2, jnp.uint32), step, signal, possible, residual, precision, wavelet, prior).signal
+            != 0
+        )
 
     def flipped(_: Array, spikes: Array) -> Array:
         return batching.broadcast_call(

@@ -25,7 +25,16 @@ class Swept(NamedTuple):
     residual: Array
 
 
-def sweep(seed: Array, step: Array | int, signal: Array, possible: Array, residual: Array, weights: Array, wavelet: Array, prior: Prior) -> Swept:
+def sweep(
+    seed: Array,
+    step: Array | int,
+    signal: Array,
+    possible: Array,
+    residual: Array,
+    weights: Array,
+    wavelet: Array,
+    prior: Prior,
+) -> Swept:
     """Take every site through one window.
 
     Site k touches entries k to k + L − 1 of `residual` and `weights`, where a weight is a precision. Only sites
@@ -57,7 +66,9 @@ def _phases(stride: int, sites: int, design: Design, prior: Prior, whole: Window
         def redraw(start: Array, draws: Draws) -> Swept:
             signal = arrays.cut(now.signal, start, SITES)
             blocked = arrays.cut(whole.blocked, start, SITES).astype(jnp.int32) + (signal != 0)
-            part = Window(signal, blocked, arrays.cut(now.residual, start, span), arrays.cut(whole.weights, start, span))
+            part = Window(
+                signal, blocked, arrays.cut(now.residual, start, span), arrays.cut(whole.weights, start, span)
+            )
             return lax.cond(
                 start < SITES + sites,
                 lambda: Swept(*window.redraw(design, prior, part, draws)),

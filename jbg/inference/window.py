@@ -91,10 +91,14 @@ def redraw(design: Design, prior: Prior, window: Window, draws: Draws) -> tuple[
     def lift(slot: Array, lifted: _Lifted) -> _Lifted:
         site = _first(lifted.signal != 0)
         residual = lifted.residual + at(lifted.signal, site) * _echo(design, window, site)
-        return _Lifted(jnp.where(_slot_ids() == slot, site, lifted.site), jnp.where(_sites() == site, 0, lifted.signal), residual)
+        return _Lifted(
+            jnp.where(_slot_ids() == slot, site, lifted.site), jnp.where(_sites() == site, 0, lifted.signal), residual
+        )
 
     count = jnp.minimum(jnp.sum(window.signal != 0, dtype=jnp.int32), SLOTS)
-    lifted = lax.fori_loop(0, count, lift, _Lifted(jnp.full(SLOTS, _NOWHERE, jnp.int32), window.signal, window.residual))
+    lifted = lax.fori_loop(
+        0, count, lift, _Lifted(jnp.full(SLOTS, _NOWHERE, jnp.int32), window.signal, window.residual)
+    )
     slots = _Slots(
         site=lifted.site,
         solved=jnp.zeros((SLOTS, len(_row(lifted.signal, draws.normal, lifted.signal[0]))), lifted.signal.dtype),
@@ -102,7 +106,9 @@ def redraw(design: Design, prior: Prior, window: Window, draws: Draws) -> tuple[
         match=arrays.matmul(lifted.residual, design.by_sample),
         blocked=window.blocked,
     )
-    slots = lax.fori_loop(0, count, lambda slot, slots: _fill(design, prior, window, slots, slot, at(lifted.site, slot)), slots)
+    slots = lax.fori_loop(
+        0, count, lambda slot, slots: _fill(design, prior, window, slots, slot, at(lifted.site, slot)), slots
+    )
     slots = _visit_slots(design, prior, window, slots, draws)
     return _draw_amplitudes(design, prior, window, slots, lifted, draws.normal)
 
@@ -122,7 +128,9 @@ def _visit_slots(design: Design, prior: Prior, window: Window, slots: _Slots, dr
             others = jnp.where(_sites() == site, 0, weights)
             new = _first((arrays.running_sum(others) > left) & (others > 0))
             slots = _emptied(slots, slot)
-            slots = slots._replace(site=jnp.where(_slot_ids() == slot, new, slots.site), blocked=slots.blocked + (_sites() == new))
+            slots = slots._replace(
+                site=jnp.where(_slot_ids() == slot, new, slots.site), blocked=slots.blocked + (_sites() == new)
+            )
             return arrays.when(new >= 0, lambda slots: _fill(design, prior, window, slots, slot, new), slots)
 
         slots = arrays.when(left >= 0, move, now.slots)
@@ -138,7 +146,10 @@ def _chances(prior: Prior, slots: _Slots, slot: Array) -> tuple[Array, Array]:
     """The relative posterior of the slot's spike at each site, and of the slot being empty."""
     without = _emptied(slots, slot)
     spread = 1 + prior.spike_var * jnp.maximum(without.energy, 0)
-    gain = prior.log_odds + (prior.spike_var * without.match / spread * without.match - jnp.log(spread.astype(jnp.float32))) / 2
+    gain = (
+        prior.log_odds
+        + (prior.spike_var * without.match / spread * without.match - jnp.log(spread.astype(jnp.float32))) / 2
+    )
     gain = jnp.where(without.blocked == 0, gain, -jnp.inf)
     top = arrays.short_max(jnp.maximum(gain, 0))
     sharpness = jnp.where(prior.greedy, _GREEDY_SHARPNESS, 1).astype(jnp.float32)
@@ -174,7 +185,9 @@ def _emptied(slots: _Slots, slot: Array) -> _Slots:
     )
 
 
-def _draw_amplitudes(design: Design, prior: Prior, window: Window, slots: _Slots, lifted: _Lifted, normal: Array) -> tuple[Array, Array]:
+def _draw_amplitudes(
+    design: Design, prior: Prior, window: Window, slots: _Slots, lifted: _Lifted, normal: Array
+) -> tuple[Array, Array]:
     """Draw each amplitude given those before it."""
 
     def draw(_: Array, carry: tuple[_Lifted, Array, Array]) -> tuple[_Lifted, Array, Array]:

@@ -1,31 +1,21 @@
 """The code that jbg takes on a GPU, checked on whatever device is here."""
 
 import re
-from contextlib import contextmanager
 
 import chex
 import jax
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import jbg
 from jbg import mixture
-from jbg._backend.devices import on_cpu
 from jbg.estimation import direct, hybrid
 from jbg.inference import gibbs, gml, kalman
+from tests.conftest import as_on
 
 KEY, G = jax.random.key(0), np.array([0.4, -1.0, 0.6, 0.2], np.float32)
 PARAMS = jbg.Params(G, 0.05, 1.0, 0.0, 0.01)
-
-
-@contextmanager
-def as_on(backend):
-    jax.clear_caches()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "default_backend", lambda: backend)
-        assert on_cpu() == (backend == "cpu")
-        yield
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize(
@@ -69,3 +59,27 @@ def test_float32_results_agree_with_the_cpu_s():
     # Rounding can turn one draw, and so part two chains; most stay together.
     for found, expected in zip(sampled, cpu_sampled, strict=True):
         assert np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.02
+
+
+def unknown_loop_depth(jaxpr):
+    """How deep loops of unknown length are nested. On a GPU each of their tests waits for the host."""
+    depths = [
+        (equation.primitive.name == "while")
+        + max(map(unknown_loop_depth, jaxprs_in_params(equation.params)), default=0)
+        for equation in jaxpr.eqns
+    ]
+    return max(depths, default=0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda y: (kalman.log_likelihood(y, G, 1.0, 1.0), kalman.smooth(y, G, 1.0, 1.0)),
+        lambda y: [gibbs.sample(KEY, y, PARAMS, 20, sampler) for sampler in ("collapsed", "joint")],
+        lambda y: hybrid.fit(KEY, y, 4),
+        mixture.mgml,
+    ],
+)
+def test_the_papers_estimators_never_wait_for_the_host(call):
+    with as_on("gpu"):
+        assert unknown_loop_depth(jax.make_jaxpr(call)(np.ones((3, 100), np.float32)).jaxpr) == 0

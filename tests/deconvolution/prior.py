@@ -25,7 +25,9 @@ def blank_state(problem, wavelet, rigid, **tuning):
     """A state whose tuning is as sampling would find it: cold, and otherwise as given."""
     state = chain.init(problem, jnp.array(wavelet), rigid)
     tuning = {"hot_var": 0.0, "least_spike_var": 0.0, "rate": 0.05, "loose_share": 0.3} | tuning
-    return state._replace(tuning=state.tuning._replace(**{name: jnp.array(value, float) for name, value in tuning.items()}))
+    return state._replace(
+        tuning=state.tuning._replace(**{name: jnp.array(value, float) for name, value in tuning.items()})
+    )
 
 
 def completed(problem, state):
@@ -36,7 +38,9 @@ def completed(problem, state):
         listed=listing(kinds != Kind.NONE),
         counts=jnp.bincount(jnp.minimum(kinds, Kind.LOOSE), 1.0 * (kinds != Kind.NONE), length=len(Kind)),
         noise=state.noise._replace(weights=levels.weights(state.tuning.weights, state.noise.levels)),
-        baseline=state.baseline._replace(tangents=baseline.tangents_of(state.baseline.knots, problem.trace.shape[1], len(state.wavelet))),
+        baseline=state.baseline._replace(
+            tangents=baseline.tangents_of(state.baseline.knots, problem.trace.shape[1], len(state.wavelet))
+        ),
     )
     return state._replace(echoes=echoes.synthesise(state, state.shapes))
 
@@ -82,8 +86,8 @@ def draw_state(rng, rules, blank):
     kinds = present * draw_kinds(rng, (sites,), rigid)
     delay, stretch, size = draw_marks(rng, kinds, rigid)
     standard = rng.normal(size=(sites, model.MODES))
-    if rules.positive:
-        standard[:, 0] = rng.rayleigh(size=sites)
+    if rules.positive or not rigid:
+        standard[:, 0] = rng.rayleigh(size=sites) * (1 if rules.positive else rng.choice([-1, 1], sites))
     coefficients = standard * model.DEVIATIONS[kinds] * np.sqrt(spike_var * model.SIZES[size])[:, None]
 
     path = [0] * (len(blank.noise.levels) + 2)
@@ -128,7 +132,9 @@ def noise_std(state, sample):
 def draw_trace(key, state, seen):
     normal, trace = jax.random.normal(key, seen.shape), jnp.zeros(MOST_ORDER + len(seen))
     for sample in np.flatnonzero(seen):
-        trace = trace.at[MOST_ORDER + sample].set(predicted(state, trace, sample) + noise_std(state, sample) * normal[sample])
+        trace = trace.at[MOST_ORDER + sample].set(
+            predicted(state, trace, sample) + noise_std(state, sample) * normal[sample]
+        )
     return trace[MOST_ORDER:]
 
 
@@ -136,7 +142,9 @@ def log_density(rules, state, trace, seen):
     """ln p(trace, state), less a constant, in the measure that `density.py` states."""
     events, normal = state.events, lambda values: -np.sum(np.square(values)) / 2
     padded = np.r_[np.zeros(MOST_ORDER), trace * seen]
-    total = sum(stats.norm.logpdf(trace[k], predicted(state, padded, k), noise_std(state, k)) for k in np.flatnonzero(seen))
+    total = sum(
+        stats.norm.logpdf(trace[k], predicted(state, padded, k), noise_std(state, k)) for k in np.flatnonzero(seen)
+    )
 
     sites = np.flatnonzero(events.kind)
     total += special.betaln(PRIORS.rate[0] + len(sites), PRIORS.rate[1] + len(events.kind) - len(sites))
@@ -145,10 +153,18 @@ def log_density(rules, state, trace, seen):
     for site in sites:
         kind, size = events.kind[site], events.size[site]
         used = model.DEVIATIONS[kind] > 0
-        standard = events.coefficients[site, used] / model.DEVIATIONS[kind, used] / np.sqrt(state.spike_var * model.SIZES[size])
+        standard = (
+            events.coefficients[site, used]
+            / model.DEVIATIONS[kind, used]
+            / np.sqrt(state.spike_var * model.SIZES[size])
+        )
         total += normal(standard)
-        if rules.positive:
-            total += stats.rayleigh.logpdf(standard[0]) - stats.norm.logpdf(standard[0])
+        if rules.positive or not state.rigid:
+            total += (
+                stats.rayleigh.logpdf(abs(standard[0]))
+                - (not rules.positive) * np.log(2)
+                - stats.norm.logpdf(standard[0])
+            )
         if not state.rigid:
             family = min(kind, Kind.LOOSE)
             total += np.log(counts[family] / counts.sum() * model.SIZE_WEIGHTS[size])

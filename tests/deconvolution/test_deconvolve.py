@@ -1,5 +1,6 @@
 """Compiling takes seconds for each length, so most tests share traces of 300 samples and wavelets of 12 taps."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -138,7 +139,8 @@ def test_noise_free_data_give_the_spikes_without_x64():
     np.testing.assert_allclose(fit.signal, signal, atol=1e-3)
     assert_finds(blind(traces[:2]), signal[:2])
     inside = jax.jit(lambda traces: jbg.deconvolve(KEY, traces, wavelet=WAVELET))(traces)
-    assert (inside.status == Status.PRECISION_LIMITED).all()
+    assert not inside.status.any()
+    np.testing.assert_allclose(inside.signal, signal, atol=1e-3)
     assert_finds(inside, signal, shift=0)
 
 
@@ -155,14 +157,58 @@ def test_probabilities_are_calibrated_under_a_band_limited_wavelet():
         oracles.assert_mean_is(np.sum(inside * (spikes - probability), 1), 0)
 
 
-def test_an_arrival_between_samples_is_one_event_with_its_time():
-    times, amplitudes = np.array([50.5, 110.25, 170.0, 230.7]), np.array([1, -0.8, 1.2, 0.9])
-    phase = (np.pi * 0.1 * (np.arange(N)[:, None] - times)) ** 2
-    trace = (1 - 2 * phase) * np.exp(-phase) @ amplitudes + 0.02 * np.random.default_rng(0).normal(size=N)
-    table = jbg.events(jbg.deconvolve(KEY, trace, wavelet=jbg.ricker(0.1), origin=15))
-    np.testing.assert_allclose(table["time"], times, atol=0.25)
-    np.testing.assert_allclose(table["amplitude"], amplitudes, atol=0.06)
-    assert (table["probability"] > 0.99).all()
+def ricker_echoes(times, amplitudes, cycles=0.1):
+    phase = (np.pi * cycles * (np.arange(N)[:, None] - times[:, None])) ** 2
+    return (1 - 2 * phase) * np.exp(-phase) @ amplitudes
+
+
+def known_ricker(traces):
+    return jax.device_get(jbg.deconvolve(KEY, traces, wavelet=jbg.ricker(0.1), origin=15))
+
+
+def test_arrivals_between_samples_are_timed_to_the_cramer_rao_bound_with_honest_errors():
+    rng, amplitudes = np.random.default_rng(0), np.array([1, -1, 1, 1.0])
+    times = np.array([50, 110, 170, 230]) + rng.uniform(-1, 1, (40, 4))
+    table = jbg.events(known_ricker(ricker_echoes(times, amplitudes) + 0.02 * rng.normal(size=(40, N))))
+    plain = np.abs(table["amplitude"]) > 0.2
+    assert plain.sum() == times.size and (~plain).sum() <= 4 and (table["probability"][plain] > 0.99).all()
+    slope = np.diff(ricker_echoes(np.array([[150.0], [150.001]]), np.ones(1)), axis=0) / 0.001
+    errors = table["time"][plain] - times.ravel()
+    scores = (
+        errors / table["time_std"][plain],
+        (table["amplitude"][plain] - np.tile(amplitudes, 40)) / table["amplitude_std"][plain],
+    )
+    oracles.assert_mean_is(np.square([errors * np.linalg.norm(slope) / 0.02, *scores]).T, 1)
+    assert table["misfit"][plain].max() < 1e-3
+
+
+def test_echoes_of_varying_shape_are_one_row_each_and_their_misfit_says_so():
+    rng, cycles = np.random.default_rng(0), np.array([0.1, 0.108, 0.092, 0.085, 0.1])
+    times = np.arange(40, 280, 55) + rng.uniform(-1, 1, (6, 5))
+    clean = ricker_echoes(times, np.array([1, 0.8, -0.6, 0.5, 0.1]), cycles)
+    fit = known_ricker(clean + 0.003 * rng.normal(size=clean.shape))
+    table = jbg.events(fit)
+    np.testing.assert_allclose(table["time"], times.ravel(), atol=0.1)
+    np.testing.assert_allclose(table["amplitude"], np.tile([1, 0.8, -0.6, 0.5, 0.1], 6), atol=0.03)
+    overlap = (2 * 0.1 * cycles / (0.1**2 + cycles**2)) ** 2.5  # of two Rickers
+    np.testing.assert_allclose(table["misfit"], np.tile(1 - overlap**2, 6), atol=0.004)
+    assert np.std(fit.fitted - clean) < 0.0015
+
+
+def test_a_thin_layer_is_two_events_of_opposite_sign():
+    rng = np.random.default_rng(1)
+    tops = np.array([60, 150, 240]) + rng.uniform(-1, 1, (6, 3))
+    times = np.sort(np.c_[tops, tops + 4.4])
+    table = jbg.events(known_ricker(ricker_echoes(times, np.tile([1, -0.7], 3)) + 0.01 * rng.normal(size=(6, N))))
+    np.testing.assert_allclose(table["time"], times.ravel(), atol=0.2)
+    np.testing.assert_allclose(table["amplitude"], np.tile([1, -0.7], 18), atol=0.08)
+
+
+def test_a_learned_wavelet_gives_what_the_blind_call_does():
+    traces, _ = planted(0, 6)
+    for shared in (False, True):
+        apart = jbg.deconvolve(KEY, traces, wavelet=jbg.learn_wavelet(KEY, traces, TAPS, shared=shared))
+        chex.assert_trees_all_equal(apart, blind(traces, shared=shared))
 
 
 def test_a_small_event_behind_every_large_one_is_kept():

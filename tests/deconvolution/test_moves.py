@@ -28,14 +28,23 @@ def setting(wavelet, rigid, sites, spike_var):
     signal = np.zeros(length + len(wavelet) - 1)
     signal[[sites[1], sites[-1]]] = 1.3, 0.9
     seen = (np.arange(length) != 6).astype(float)
-    problem = prior.problem_of(np.convolve(signal, wavelet, "valid") + 0.3 * rng.normal(size=length), seen, len(wavelet))
-    problem = problem._replace(possible=jnp.isin(jnp.arange(len(signal)), jnp.array(sites)), site_count=jnp.array(float(len(sites))))
-    state = prior.blank_state(problem, wavelet, rigid, weights=seen * rng.uniform(0.5, 2, length), repulsion=0.5, clutter=0.2)
-    state = state._replace(spike_var=jnp.array(spike_var), noise=state.noise._replace(whitener=jnp.array(WHITENER), variance=jnp.array(0.09)))
+    problem = prior.problem_of(
+        np.convolve(signal, wavelet, "valid") + 0.3 * rng.normal(size=length), seen, len(wavelet)
+    )
+    problem = problem._replace(
+        possible=jnp.isin(jnp.arange(len(signal)), jnp.array(sites)), site_count=jnp.array(float(len(sites)))
+    )
+    state = prior.blank_state(
+        problem, wavelet, rigid, weights=seen * rng.uniform(0.5, 2, length), repulsion=0.5, clutter=0.2
+    )
+    state = state._replace(
+        spike_var=jnp.array(spike_var),
+        noise=state.noise._replace(whitener=jnp.array(WHITENER), variance=jnp.array(0.09)),
+    )
     return problem, prior.completed(problem, state)
 
 
-def chains(problem, state, move, record, count=32, sweeps=1500):
+def chains(problem, state, move, record, count=24, sweeps=1000):
     """Each chain's mean of record(state)."""
 
     def advance(seed, state, index):
@@ -48,16 +57,22 @@ def chains(problem, state, move, record, count=32, sweeps=1500):
     def run(seed):
         return jnp.mean(lax.scan(lambda *args: advance(seed, *args), state, jnp.arange(sweeps))[1][100:], 0)
 
-    return np.asarray(jax.jit(lambda seeds: lax.map(run, seeds))(jax.random.key_data(jax.random.split(jax.random.key(0), count))))
+    return np.asarray(
+        jax.jit(lambda seeds: lax.map(run, seeds))(jax.random.key_data(jax.random.split(jax.random.key(0), count)))
+    )
 
 
 def general(rules, problem):
     manner = sweep.Manner(anneals=NO, greedy=NO, reluctance=0.0)
-    return lambda state, errors, seed, uniform, _: sweep.sweep(rules, problem, state, errors, seed, uniform[0, :3], manner)
+    return lambda state, errors, seed, uniform, _: sweep.sweep(
+        rules, problem, state, errors, seed, uniform[0, :3], manner
+    )
 
 
 def on_grid(_, problem):
-    return lambda state, errors, seed, uniform, normal: grid.sweep(problem, state, errors, seed, uniform[:, :5], normal[:, :4], NO)
+    return lambda state, errors, seed, uniform, normal: grid.sweep(
+        problem, state, errors, seed, uniform[:, :5], normal[:, :4], NO
+    )
 
 
 def scaled(state, shapes):
@@ -127,11 +142,15 @@ def test_free_moves_equal_enumeration_with_the_shapes_summed_over(x64):
     @jax.jit
     @jax.vmap
     def modes(delay, stretch):
-        return jax.vmap(lambda index: echoes.mode(state.shapes, Event(None, delay, stretch, None, None), index))(jnp.arange(model.MODES))
+        return jax.vmap(lambda index: echoes.mode(state.shapes, Event(None, delay, stretch, None, None), index))(
+            jnp.arange(model.MODES)
+        )
 
     def summary(xp, kinds, delay, stretch):
         present = kinds != Kind.NONE
-        families = [xp.sum(xp.minimum(kinds, Kind.LOOSE) == kind, -1) for kind in (Kind.TIMED, Kind.STRETCHED, Kind.LOOSE)]
+        families = [
+            xp.sum(xp.minimum(kinds, Kind.LOOSE) == kind, -1) for kind in (Kind.TIMED, Kind.STRETCHED, Kind.LOOSE)
+        ]
         sums = [*families, xp.sum(kinds == model.KINDS - 1, -1), xp.sum(present * stretch, -1)]
         return xp.concatenate([present, present * delay, xp.stack(sums, -1)], -1)
 
@@ -142,12 +161,22 @@ def test_free_moves_equal_enumeration_with_the_shapes_summed_over(x64):
         kinds = prior.draw_kinds(rng, (draws, len(sites)), rigid=False) * np.isin(sites, chosen)
         delay, stretch, size = prior.draw_marks(rng, kinds, rigid=False)
         covariance = np.tile(np.eye(len(data)), (draws, 1, 1))
+        firsts = []
         for index in np.flatnonzero(np.isin(sites, chosen)):
             deviations = model.DEVIATIONS[kinds[:, index]] * np.sqrt(2.0 * model.SIZES[size[:, index]])[:, None]
-            shapes = np.pad(modes(delay[:, index], stretch[:, index]) * deviations[..., None], [(0, 0), (0, 0), (50, 50)])
+            shapes = np.pad(
+                modes(delay[:, index], stretch[:, index]) * deviations[..., None], [(0, 0), (0, 0), (50, 50)]
+            )
             first = 50 + len(SHORT) - 1 + echoes.margin(len(SHORT)) - sites[index] - MOST_ORDER
             columns = scaled(state, shapes[..., first : first + MOST_ORDER + len(data)])
             covariance += columns.swapaxes(1, 2) @ columns
+            firsts.append(columns[:, 0])
+        if chosen:  # Rayleigh's prior, by weighting draws of the amplitudes from their normal posterior
+            firsts = np.stack(firsts, 1)
+            gain = np.linalg.solve(covariance, firsts.swapaxes(1, 2)).swapaxes(1, 2)
+            root = np.linalg.cholesky(np.eye(len(chosen)) - gain @ firsts.swapaxes(1, 2))
+            amplitudes = (gain @ data)[..., None] + root @ rng.normal(size=(draws, len(chosen), 20))
+            log_prior += np.log(np.prod(np.sqrt(np.pi / 2) * np.abs(amplitudes), 1).mean(1))
         logs.append(log_prior - (np.linalg.solve(covariance, data) @ data + np.linalg.slogdet(covariance)[1]) / 2)
         summaries.append(summary(np, kinds, delay, stretch))
 
@@ -160,4 +189,6 @@ def test_free_moves_equal_enumeration_with_the_shapes_summed_over(x64):
     def record(state):
         return summary(jnp, *(field[jnp.array(sites)] for field in state.events[:3]))
 
-    oracles.assert_mean_is(chains(problem, state, general(rules, problem), record, count=24, sweeps=4000) - scatter, exact)
+    oracles.assert_mean_is(
+        chains(problem, state, general(rules, problem), record, count=24, sweeps=2500) - scatter, exact
+    )

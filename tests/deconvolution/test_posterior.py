@@ -1,48 +1,23 @@
 import arviz
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from scipy import stats
+import pytest
+from scipy.signal import lfilter
 
 import jbg
-from jbg.estimation import bayesian
-from jbg.inference.problem import Observed
+from jbg import Status
+from jbg.deconvolution import convergence
 from tests import oracles
 
+KEY = jax.random.key(0)
 
-def test_the_sampler_passes_geweke_s_test():
-    """Start from the prior, and alternate fresh data with a step: the prior must stay as it is."""
-    priors, chains, n, taps = bayesian.Priors((2.0, 8.0), (3.0, 4.0), (3.0, 0.5), 0.5), 3000, 6, 3
+
+@pytest.mark.parametrize("apart", [0.0, 0.3])
+def test_r_hat_is_arviz_s(x64, apart):
     rng = np.random.default_rng(0)
-    rate, spike_var, noise_var = (
-        rng.beta(2, 8, chains),
-        4 / rng.gamma(3, size=chains),
-        0.5 / rng.gamma(3, size=chains),
-    )
-    signal = rng.normal(size=(chains, 8)) * np.sqrt(spike_var)[:, None] * (rng.random((chains, 8)) < rate[:, None])
-    start = bayesian.Draw(
-        signal, rng.normal(0, taps**-0.5, (chains, taps)), rng.normal(0, 0.5**0.5, chains), rate, spike_var, noise_var
-    )
-
-    def alternate(draw, key):
-        data_key, step_key = jax.random.split(key)
-        noise = jnp.sqrt(draw.noise_var) * jax.random.normal(data_key, (n,))
-        trace = draw.offset + jnp.convolve(draw.signal, draw.wavelet, "valid") + noise
-        return bayesian.step(step_key, draw, Observed(trace, jnp.ones(n)), priors), None
-
-    keys = jax.random.split(jax.random.key(0), (chains, 40))
-    end = jax.device_get(lax.map(lambda pair: lax.scan(alternate, *pair)[0], (jax.tree.map(jnp.array, start), keys)))
-    for values, law in [
-        (end.rate, stats.beta(2, 8)),
-        (end.spike_var, stats.invgamma(3, scale=4)),
-        (end.noise_var, stats.invgamma(3, scale=0.5)),
-        (end.offset, stats.norm(0, 0.5**0.5)),
-        (end.wavelet.ravel(), stats.norm(0, taps**-0.5)),
-        ((end.signal / np.sqrt(end.spike_var)[:, None])[end.signal != 0], stats.norm),
-    ]:
-        assert stats.kstest(values, law.cdf).pvalue > 1e-3
-    oracles.assert_mean_is(end.signal != 0, 0.2)
+    draws = np.round(rng.standard_t(3, size=(4, 301)) + apart * np.arange(4)[:, None], 1)
+    np.testing.assert_allclose(convergence.r_hat(draws), arviz.rhat(draws))
+    np.testing.assert_allclose(convergence.pooled_r_hat(draws[..., None]), arviz.rhat(draws, method="split"))
 
 
 def test_chains_are_aligned_cover_the_truth_and_go_into_arviz():
@@ -51,11 +26,28 @@ def test_chains_are_aligned_cover_the_truth_and_go_into_arviz():
     trace, signal = oracles.spiky(rng, wavelet, 300, 0.05, 0.03)
     draws = jbg.posterior(jax.random.key(0), 1e3 + 5 * trace, 6, origin=0)
     assert draws["signal"].shape == (4, 500, 300)
-    assert (
-        float(arviz.rhat(arviz.from_dict(posterior=draws), var_names=["wavelet", "noise_var", "rate"]).to_array().max())
-        < 1.05
-    )
+    names = ["wavelet", "offset", "rate", "spike_var", "noise_var"]
+    worst = float(arviz.rhat(arviz.from_dict(posterior=draws), var_names=names).to_array().max())
+    assert worst - 1e-3 <= draws.r_hat <= 1.01
+    assert draws.status == Status.OK
     norm = np.linalg.norm(wavelet)
     for name, truth in [("wavelet", -np.r_[wavelet, 0] / norm), ("offset", 1e3), ("noise_var", 0.15**2)]:
         np.testing.assert_array_less(np.abs(draws[name].mean((0, 1)) - truth), 4 * draws[name].std((0, 1)))
     assert np.corrcoef(draws["signal"].mean((0, 1))[:-5], -signal[4:-5])[0, 1] > 0.99
+
+
+def test_it_has_the_noise_model_and_the_sign_and_says_when_chains_disagree():
+    rng = np.random.default_rng(2)
+    spikes = (rng.random((3, 400)) < 0.03) * rng.uniform(0.7, 1.5, (3, 400))
+    traces = -lfilter([0.3, 0.8, 0.5, 0.1], 1, spikes) + lfilter([0.03], [1, -0.6], rng.normal(size=(3, 400)))
+    traces[1], traces[2] = rng.normal(size=400), 1
+    draws = jbg.posterior(KEY, traces, 6, positive=True, draws=100, warm_up=50)
+    assert draws["signal"][0].min() >= 0 and (draws["wavelet"][0].sum(-1) < 0).all()
+    colour = draws["noise_ar"][0].sum(-1)
+    assert abs(colour.mean() - 0.6) < 4 * colour.std() < 0.4
+    assert list(draws.status[1:]) == [Status.NO_SPIKES, Status.CONSTANT] and np.isnan(draws["rate"][2]).all()
+
+    # Under a smooth wavelet each chain keeps a timing of its own, for longer than these few draws.
+    smooth = [oracles.spiky(rng, oracles.ricker(6, 0.15), 400, 0.05, 0.05)[0] for _ in range(3)]
+    draws = jbg.posterior(KEY, np.array(smooth), 6, positive=True, draws=100, warm_up=0)
+    assert (draws.r_hat > 1.01).all() and (draws.status == Status.DISAGREEMENT).all()

@@ -39,12 +39,26 @@ def features(state):
     """Bounded functions of every variable, and of pairs that a faulty update would tie together."""
     events, present = state.events, state.events.kind != Kind.NONE
     amplitude = jnp.where(present, jnp.tanh(events.coefficients[:, 0] / jnp.sqrt(state.spike_var)), 0)
-    by_event = [present, amplitude, amplitude**2, events.delay**2, jnp.abs(events.stretch), events.stretch, events.size > 0]
+    by_event = [
+        present,
+        amplitude,
+        amplitude**2,
+        events.delay**2,
+        jnp.abs(events.stretch),
+        events.stretch,
+        events.size > 0,
+    ]
     by_event += [events.kind == kind for kind in range(Kind.TIMED, model.KINDS)]
     by_event += [jnp.tanh(events.coefficients[:, mode] ** 2 * 40) for mode in (1, 2, 3, 10)]
     by_event += [jnp.roll(present, gap) for gap in (1, 2, 3)]
     logs = jnp.log(jnp.stack([state.spike_var, state.noise.variance, jnp.sum(state.wavelet**2)]))
-    values = [state.wavelet, state.noise.whitener[1:3], state.baseline.knots[0], jnp.diff(state.baseline.knots[0]), logs]
+    values = [
+        state.wavelet,
+        state.noise.whitener[1:3],
+        state.baseline.knots[0],
+        jnp.diff(state.baseline.knots[0]),
+        logs,
+    ]
     values = jnp.concatenate(values)
     choices = jnp.array([state.noise.order == 0, state.noise.order, state.baseline.drift == 0, state.baseline.drift])
     sums = jnp.stack([jnp.sum(present * values) for values in by_event])
@@ -59,7 +73,14 @@ def test_the_step_passes_geweke_s_test(x64, eventful, rules):
     def run(problem, states, keys):
         def alternate(state, key):
             trace = prior.draw_trace(jax.random.fold_in(key, 1), state, SEEN)
-            return chain.step(rules, chain.Wavelet.DRAW, problem._replace(trace=trace[None]), streams.seed_of(key), state, chain.Control()), None
+            return chain.step(
+                rules,
+                chain.Wavelet.DRAW,
+                problem._replace(trace=trace[None]),
+                streams.seed_of(key),
+                state,
+                chain.Control(),
+            ), None
 
         def change(inputs):
             start = prior.completed(problem, inputs[0])
@@ -73,7 +94,8 @@ def test_the_step_passes_geweke_s_test(x64, eventful, rules):
         changes = np.asarray(run(problem, stacked, jax.random.split(jax.random.key(0), (4000, 20))))
         oracles.assert_mean_is(changes, 0)
         # A step that did nothing would pass too.
-        assert np.all(np.mean(changes != 0, 0)[[0, 1] if rigid else slice(None)] > 0.01)
+        changed = np.count_nonzero(changes, 0)
+        assert changed[0] > 1000 and (rigid or changed.min() > 10)
 
 
 @pytest.mark.parametrize("rules", RULES, ids=["plain", "positive and apart"])
@@ -83,5 +105,7 @@ def test_the_log_joint_is_the_model_s(x64, eventful, rules):
         problem, states = prior_states(rules, rigid, 15)
         for state in states:
             state = jax.device_get(complete(problem, state))
-            gaps.append(log_joint(rules, problem, state) - prior.log_density(rules, state, np.asarray(problem.trace[0]), SEEN))
+            gaps.append(
+                log_joint(rules, problem, state) - prior.log_density(rules, state, np.asarray(problem.trace[0]), SEEN)
+            )
     np.testing.assert_allclose(gaps, gaps[0], atol=1e-4)

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from scipy.special import softmax
 
 import jbg
 from jbg import mixture
-from jbg._backend import batching, streams
+from jbg._backend import streams
 from jbg._numerics import arrays
 from jbg.inference import gml, sliding
-from jbg.inference.window import Prior, Rules
+from jbg.inference.window import Prior
 from tests import oracles
+from tests.conftest import as_on
 
 WAVELET = np.array([1.0, 0.8, 0.3])
 TRACE = np.array([0.1, 1.2, 1.1, 0.5, 0.0, -0.4, -0.9, -0.2, 1.1, 0.6])
@@ -44,14 +44,14 @@ def test_local_search_ends_where_no_flip_or_swap_gains(x64, background_var):
         assert gml.criterion(trace, np.resize(neighbours, (200, 60)), params).min() > value - 1e-9
 
 
-def window_chains(rules, trace, weights, params, chains=48, sweeps=1500):
+def window_chains(trace, weights, params, chains, sweeps=1500):
     reach = len(params.wavelet) - 1
     prior = Prior(jnp.log(params.rate / (1 - params.rate)), jnp.float32(params.spike_var), jnp.array(False))
-    wavelet, precision = (jnp.array(params.wavelet), arrays.pad(jnp.array(weights / params.noise_var), reach, reach))
+    wavelet, precision = jnp.array(params.wavelet), arrays.pad(jnp.array(weights / params.noise_var), reach, reach)
 
     def sweep(seed, signal, step):
         residual = arrays.pad(trace - arrays.convolve(signal, wavelet), reach, reach)
-        signal = sliding.sweep(rules, seed, step, signal, residual, precision, wavelet, prior)
+        signal, _ = sliding.sweep(seed, step, signal, jnp.ones(len(signal), bool), residual, precision, wavelet, prior)
         return signal, signal
 
     def chain(key):
@@ -60,35 +60,12 @@ def window_chains(rules, trace, weights, params, chains=48, sweeps=1500):
     return np.asarray(lax.map(chain, jax.random.split(jax.random.key(0), chains)))
 
 
-@pytest.mark.parametrize("min_distance", [None, 5])
-@pytest.mark.parametrize("accelerator", [False, True])
-def test_window_moves_equal_enumeration(min_distance, accelerator, monkeypatch):
-    def allowed(spikes):
-        gaps = np.subtract.outer(np.flatnonzero(spikes), np.flatnonzero(spikes))
-        return not np.any((gaps > 2) & (gaps < (min_distance or 0)))
-
-    monkeypatch.setattr(batching, "on_cpu", lambda: not accelerator)
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_window_moves_equal_enumeration(backend):
     weights = np.array([1, 1, 0, 1, 2, 1, 1, 0.5, 1, 1])
-    _, _, probability, mean, variance = oracles.enumerate_supports(TRACE, PARAMS, weights, allowed)
-    draws = window_chains(Rules(min_distance=min_distance), TRACE, weights, PARAMS, 24 if accelerator else 48)
+    _, _, probability, mean, variance = oracles.enumerate_supports(TRACE, PARAMS, weights)
+    with as_on(backend):
+        draws = window_chains(TRACE, weights, PARAMS, 48 if backend == "cpu" else 24)
     unseen = 4 / draws[..., 0].size  # a site this rare may never be drawn, and so show no scatter
     for values, exact in [(draws != 0, probability), (draws, mean), (draws**2, variance + mean**2)]:
         oracles.assert_mean_is(np.mean(values, 1), exact, slack=unseen)
-
-
-def test_window_moves_keep_the_rules_across_windows():
-    trace = np.random.default_rng(0).normal(size=300)
-    draws = window_chains(Rules(True, 45), trace, np.ones(300), PARAMS, 2, 200).reshape(-1, 302)
-    gaps = np.concatenate([np.diff(np.flatnonzero(draw)) for draw in draws])
-    assert (draws >= 0).all() and (gaps >= 45).any()
-    assert not np.any((gaps > 2) & (gaps < 45))
-
-
-def test_positive_moves_match_the_posterior_under_a_rayleigh_prior():
-    """Against importance sampling from the prior. Laplace's approximation is close, and not exact."""
-    rng, trace = np.random.default_rng(0), np.array([0.1, 1.2, 1.1, 0.5, 0.0, 0.4])
-    prior = rng.rayleigh(size=(2_000_000, 8)) * (rng.random((2_000_000, 8)) < 0.15)
-    share = softmax(-np.sum((trace - prior @ oracles.design(WAVELET, 6).T) ** 2, 1) / 0.2)
-    draws = window_chains(Rules(positive=True), trace, np.ones(6), PARAMS).reshape(-1, 8)
-    np.testing.assert_allclose(np.mean(draws != 0, 0), share @ (prior != 0), atol=0.05)
-    np.testing.assert_allclose(draws.mean(0), share @ prior, atol=0.05)

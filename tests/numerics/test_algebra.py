@@ -1,0 +1,60 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import linalg, stats
+
+from jbg._backend import streams
+from jbg._numerics import arrays, gamma, regression, toeplitz
+
+
+def regressed(columns, data, dtype):
+    fit = regression.start(regression.workspace(len(data), 6, dtype), jnp.array(data, dtype))
+    for column in columns:
+        fit = regression.add(fit, jnp.array(column, dtype))
+    return fit
+
+
+def test_the_regression_equals_dense_algebra(x64):
+    rng = np.random.default_rng(0)
+    columns, data = rng.normal(size=(4, 9)), rng.normal(size=9)
+    fit = regressed(columns, data, float)
+    evidence = stats.multivariate_normal.logpdf(data, cov=np.eye(9) + columns.T @ columns)
+    np.testing.assert_allclose(regression.log_evidence(fit), evidence + 9 / 2 * np.log(2 * np.pi))
+    covariance = np.linalg.inv(np.eye(4) + columns @ columns.T)
+    mean, left = regression.draw(fit, jnp.zeros(6))
+    np.testing.assert_allclose(mean[:4], covariance @ columns @ data)
+    np.testing.assert_allclose(left, data - mean[:4] @ columns)
+    root = np.array([regression.draw(fit, unit)[0] - mean for unit in jnp.eye(6)])[:, :4]
+    np.testing.assert_allclose(root.T @ root, covariance)
+
+
+def test_the_regression_resolves_80_db_in_float32(x64):
+    columns = 1e4 * np.exp(-(((np.arange(60) - np.array([[28], [29], [31]])) / 6) ** 2))
+    data = [1, -0.5, 0.7] @ columns + np.random.default_rng(0).normal(size=60)
+    narrow, wide = (regression.log_evidence(regressed(columns, data, dtype)) for dtype in (jnp.float32, jnp.float64))
+    assert abs(narrow - wide) < 0.05
+
+
+@pytest.mark.parametrize("size", [1, 2, 37])
+def test_levinson_s_recursion_solves_a_toeplitz_system(x64, size):
+    rng = np.random.default_rng(size)
+    signal, right = rng.normal(size=200), rng.normal(size=size)
+    row = np.correlate(signal, signal, "full")[199:][:size]
+    np.testing.assert_allclose(toeplitz.matrix(jnp.array(row)), linalg.toeplitz(row))
+    np.testing.assert_allclose(
+        toeplitz.solve(jnp.array(row), jnp.array(right)), np.linalg.solve(linalg.toeplitz(row), right)
+    )
+
+
+@pytest.mark.parametrize("shape", [0.3, 1.0, 7.5, 5e5])
+def test_gamma_variates_have_their_law(shape):
+    uniform, normal = streams.draws(streams.seed_of(jax.random.key(0)), 0, (50_000, gamma.TRIES + 1), jnp.float32)
+    values = gamma.draw(jnp.full(50_000, shape), uniform, normal[:, : gamma.TRIES])
+    assert stats.kstest(np.asarray(values, float), stats.gamma(shape).cdf).pvalue > 1e-3
+
+
+def test_a_choice_follows_its_weights():
+    weights = jnp.array([0.0, 3, 0, 1, 4, 0])
+    chosen = jax.vmap(arrays.choose, (None, 0))(weights, (jnp.arange(800) + 0.5) / 800)
+    np.testing.assert_array_equal(np.bincount(chosen, minlength=6), 100 * weights)
