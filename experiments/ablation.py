@@ -68,9 +68,11 @@ ABLATIONS = {
         ("ecg",), stages(lambda stage: stage._replace(white=jnp.where(stage.events, jnp.maximum(stage.white, 2), 0)))
     ),
     "cost of an event": Ablation(("two_neurons",), {"density._EVENT_COST": to(0.0)}),
-    "shrinking the wavelet": Ablation(("two_neurons",), {"occam.shrunk": to(lambda wavelet, _: wavelet)}),
-    "simplifying the wavelet": Ablation(("ringing",), {"occam.simplified": to(lambda wavelet, _: (wavelet, 0.0))}),
-    "variations": Ablation(("ringing",), {"search.ROUNDS": lambda rounds: (*rounds[:-2], rounds[-1])}),
+    "shrinking the wavelet": Ablation(("two_neurons",), {"wavelet_prior.shrunk": to(lambda wavelet, _: wavelet)}),
+    "simplifying the wavelet": Ablation(
+        ("ringing",), {"wavelet_prior.simplified": to(lambda wavelet, _: (wavelet, 0.0))}
+    ),
+    "variations": Ablation(("ringing",), {"search.ROUNDS": lambda rounds: (*rounds[:2], *rounds[3:])}),
     "the free rival": Ablation(
         ("broadening_peaks",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.rival)}
     ),

@@ -92,7 +92,8 @@ def broadcast_call(batched: Kernel, key: Array | None = None, /, **named: tuple[
     shape = batch_shape(key, **named)
 
     def flatten(leaf: Any, rank: int) -> Any:
-        core, xp = leaf.shape[leaf.ndim - rank :], jnp if isinstance(leaf, Array) else np
+        core = leaf.shape[leaf.ndim - rank :]
+        xp = jnp if isinstance(leaf, Array) else np
         return xp.broadcast_to(leaf, shape + core).reshape(math.prod(shape), *core)
 
     flat = jax.tree.map(flatten, args, ranks)

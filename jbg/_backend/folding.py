@@ -70,7 +70,8 @@ def _fold(combine: Combine, term: Callable[..., Any], values: Array, *shared: Ar
     steps, rest = divmod(len(values), _DEPTH * abreast)
     if abreast == 1 and steps < 2:
         return combined(values, shared)
-    flat, block = values.ravel(), _DEPTH * abreast * values[0].size
+    flat = values.ravel()
+    block = _DEPTH * abreast * values[0].size
     tiled = lax.optimization_barrier([jnp.broadcast_to(a, (abreast, *values.shape[1:])).ravel() for a in shared])
 
     def part(index: Array) -> Any:

@@ -9,10 +9,10 @@ from jbg._backend.devices import on_cpu
 
 
 class Listing(NamedTuple):
-    """The first `count` of `places` ascend. The rest mean nothing."""
+    """The first `length` of `places` ascend. The rest mean nothing."""
 
     places: Array
-    count: Array
+    length: Array
 
 
 def listing(mask: Array) -> Listing:
@@ -24,8 +24,8 @@ def listing(mask: Array) -> Listing:
     # On a CPU a plain loop is quicker than a scatter, and can be part of a single kernel.
     def append(found: Listing, entry: tuple[Array, Array]) -> tuple[Listing, None]:
         place, present = entry
-        places = lax.dynamic_update_index_in_dim(found.places, place, found.count, 0, allow_negative_indices=False)
-        return Listing(places, found.count + present), None
+        places = lax.dynamic_update_index_in_dim(found.places, place, found.length, 0, allow_negative_indices=False)
+        return Listing(places, found.length + present), None
 
     empty = Listing(jnp.zeros(len(mask), jnp.int32), jnp.int32(0))
     return lax.scan(append, empty, (lax.iota(jnp.int32, len(mask)), mask.astype(jnp.int32)))[0]

@@ -47,7 +47,8 @@ def draws(seed: Array, step: Array | int, shape: tuple[int, ...], dtype: DTypeLi
     """
     size = math.prod(shape)
     pairs = single_kernel(partial(_pairs, size + size % 2))(seed, step)
-    uniform, normal = pairs.real, single_kernel(_box_muller)(*jnp.split(pairs.imag, 2))
+    uniform = pairs.real
+    normal = single_kernel(_box_muller)(*jnp.split(pairs.imag, 2))
     uniform, normal = (values[:size].reshape(shape + seed.shape[1:]).astype(dtype) for values in (uniform, normal))
     return uniform, normal
 
@@ -69,7 +70,8 @@ def _box_muller(first: Array, second: Array) -> Array:
     """Two normals from two uniforms. XLA's sine is not vectorised, so this is its series at a quarter of the angle."""
     angle = math.pi / 2 * (second - 0.5)
     sine = angle * sum((-angle * angle) ** k * (1 / math.factorial(2 * k + 1)) for k in range(5))
-    radius, half_cosine = jnp.sqrt(-2 * jnp.log(first)), 1 - 2 * sine * sine
+    radius = jnp.sqrt(-2 * jnp.log(first))
+    half_cosine = 1 - 2 * sine * sine
     half_sine = 2 * sine * jnp.sqrt(1 - sine * sine)
     return jnp.concatenate([radius * 2 * half_sine * half_cosine, radius * (1 - 2 * half_sine * half_sine)])
 

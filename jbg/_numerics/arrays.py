@@ -136,11 +136,15 @@ def short_max(values: Array) -> Array:
 
 def moving_sum(values: Array, reach: int) -> Array:
     """The sum of each entry and those within `reach` of it, by doubling, so without cancellation."""
-    count, width = len(values), 2 * reach + 1
-    run, total, taken = pad(values, reach, reach), jnp.zeros_like(values), 0
+    count = len(values)
+    width = 2 * reach + 1
+    run = pad(values, reach, reach)
+    total = jnp.zeros_like(values)
+    taken = 0
     for bit in range(width.bit_length()):
         if width >> bit & 1:
-            total, taken = total + run[taken : taken + count], taken + (1 << bit)
+            total = total + run[taken : taken + count]
+            taken = taken + (1 << bit)
         run = run[: -(1 << bit)] + run[1 << bit :]
     return total
 
@@ -151,7 +155,7 @@ def lagged_products(long: Array, short: Array) -> Array:
     return correlate(pad(long, 0, -lags % 32), short)[:lags]
 
 
-def at(values: Array, index: Array, axis: int = 0) -> Array:
+def at(values: Array, index: Array | int, axis: int = 0) -> Array:
     """One slice across `axis`, at an index known to be in range."""
     return lax.dynamic_index_in_dim(values, index, axis, keepdims=False, allow_negative_indices=False)
 
@@ -163,7 +167,7 @@ def when(condition: Array, change: Callable[[Any], Any], state: Any) -> Any:
     )[1]
 
 
-def put(values: Array, index: Array, entry: Any) -> Array:
+def put(values: Array, index: Array | int, entry: Any) -> Array:
     """`values` with one entry of the first axis replaced, at an index known to be in range."""
     entry = jnp.asarray(entry, values.dtype)
     return lax.dynamic_update_index_in_dim(values, entry, index, 0, allow_negative_indices=False)

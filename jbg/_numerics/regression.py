@@ -4,7 +4,7 @@ Each column is extended by a row for its coefficient's prior, and made orthogona
 Gram-Schmidt. No square is formed, so float32 resolves a signal 10⁴ times the noise.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,13 +16,13 @@ class Regression(NamedTuple):
     """Vectors have an entry for each sample, and then one for each column that there is room for.
 
     Attributes:
-        basis: The orthonormal columns, one a row. Only the first `count` mean anything.
+        basis: The orthonormal columns, one a row. Only the first `columns` mean anything.
         residual: What the posterior mean leaves of the data, and then minus that mean.
         log_volume: Half the log determinant of the coefficients' posterior covariance.
     """
 
-    basis: Array
-    count: Array
+    basis: Any
+    columns: Array
     residual: Array
     log_volume: Array
 
@@ -51,7 +51,7 @@ def add(regression: Regression, column: Array) -> Regression:
     column *= lax.rsqrt(energy)
     return Regression(
         basis=arrays.put(basis, count, column),
-        count=count + 1,
+        columns=count + 1,
         residual=residual - arrays.matmul(column, residual) * column,
         log_volume=log_volume - jnp.log(energy) / 2,
     )
@@ -64,10 +64,10 @@ def log_evidence(regression: Regression) -> Array:
 
 def draw(regression: Regression, normal: Array) -> tuple[Array, Array]:
     """Posterior coefficients from a standard normal for each column, and what they leave of the data."""
-    columns = len(regression.basis)
+    room = len(regression.basis)
 
     def perturb(index: Array, residual: Array) -> Array:
         return residual - arrays.at(normal, index) * arrays.at(regression.basis, index)
 
-    residual = lax.fori_loop(jnp.int32(0), regression.count, perturb, regression.residual)
-    return -residual[-columns:], residual[:-columns]
+    residual = lax.fori_loop(jnp.int32(0), regression.columns, perturb, regression.residual)
+    return -residual[-room:], residual[:-room]

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,9 @@ from jbg.status import Status
 class Start(IntEnum):
     PILOT = 0  # from no events. The pilot of greatest merit decides how the chains start.
     FREED = 1  # a pilot too, from the best so far with its events set free
-    BEST = 2  # from where the best pilot ended
-    AFRESH = 3  # from no events, but rigid or free, and white or coloured, as that pilot was
+    RETUNED = 2  # the best pilot goes on under its own cautions, which merge thickets, and sets them again
+    BEST = 3  # from where the best pilot ended
+    AFRESH = 4  # from no events, but rigid or free, and white or coloured, as that pilot was
 
 
 class Row(NamedTuple):
@@ -49,6 +50,7 @@ SCHEDULE = (
     _pilot(_RIGID._replace(white=0)),
     _pilot(_FREE),
     _pilot(_FREE._replace(settling=8, white=0, reluctance=0.0), Start.FREED),
+    Row(Start.RETUNED, _RIGID._replace(settling=0, climbs=0), _FREE._replace(settling=12, white=0, reluctance=0.0)),
     Row(
         Start.BEST,
         _RIGID._replace(settling=1, white=0, draws=_DRAWS),
@@ -68,8 +70,8 @@ class Averaged(NamedTuple):
     status: Array
 
 
-class Piloted(NamedTuple):
-    """The best pilot so far, with the repulsion that it calls for."""
+class _Pilot(NamedTuple):
+    """The best pilot so far. Its state has the cautions that it calls for."""
 
     state: State
     merit: Array
@@ -77,50 +79,69 @@ class Piloted(NamedTuple):
 
 
 def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort: Array) -> Averaged:
-    """The learned wavelet has unit energy."""
-    wavelet, rigid_odds = learned.wavelet, learned.rigid_odds
-    seed, blank = streams.seed_of(key), chain.init(problem, wavelet, rigid=True)
+    """Run the schedule. The learned wavelet has unit energy."""
+    seed = streams.seed_of(key)
+    blank = chain.init(problem, learned.wavelet, rigid=True)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(tally, problem, blank))
-    smoothness = starts.smoothness(wavelet) ** 4
-    slowness = 1 + _SMOOTH_EFFORT * smoothness
 
-    def run(best: Piloted, index: Array) -> tuple[Piloted, tuple[Tally, Array]]:
+    def run(best: _Pilot, index: Array) -> tuple[_Pilot, Any]:
         row = schedule.row_of(SCHEDULE, index)
-        pilot = row.start <= Start.FREED
-        stage = arrays.select(best.state.rigid, row.rigid, row.free)
-        stage = stage._replace(white=jnp.where(~(pilot & stage.rigid) & best.coloured, 0, stage.white))
-        stage = schedule.with_effort(
-            stage, effort * jnp.where(stage.rigid, slowness, jnp.where(pilot, 1, jnp.sqrt(slowness)))
-        )
-        ruled_out = pilot & stage.events & (jnp.where(stage.rigid, -rigid_odds, rigid_odds) > _DECISIVE_ODDS)
-        ruled_out |= (row.start == Start.FREED) & ~best.state.rigid
-        stage = arrays.select(ruled_out, stage._replace(settling=0, climbs=0), stage)
-        cautions = {name: jnp.where(pilot, 0, getattr(best.state.tuning, name)) for name in ("repulsion", "clutter")}
-        fresh = blank._replace(rigid=stage.rigid, tuning=blank.tuning._replace(**cautions))
-        state = arrays.select(row.start == Start.BEST, best.state, fresh)
-        state = arrays.select(row.start == Start.FREED, chain.freed(best.state), state)
-
+        stage = _stage(row, best, learned, effort)
+        start = _first_state(row, stage, best, blank)
         end, total = schedule.run(
-            rules, Wavelet.HOLD, problem, streams.fold_in(seed, index), state, stage, _added, nothing
+            rules, Wavelet.HOLD, problem, streams.fold_in(seed, index), start, stage, _added, nothing
         )
         mean = jax.tree.map(lambda values: values / jnp.maximum(stage.draws, 1).astype(values.dtype), total)
         evidence = single_kernel(partial(density.log_evidence, rules))(problem, end)
-        ended = Piloted(
-            single_kernel(caution.cautious)(problem, end),
-            density.merit(evidence, end),
-            jnp.where(row.start == Start.FREED, best.coloured, stage.white == 0),
+        ended = _Pilot(
+            state=single_kernel(caution.cautious)(problem, end),
+            merit=density.merit(evidence, end),
+            coloured=jnp.where(row.start == Start.PILOT, stage.white == 0, best.coloured),
         )
-        return arrays.select(pilot & stage.events & ~ruled_out & (ended.merit > best.merit), ended, best), (
-            mean,
-            evidence,
-        )
+        wins = jnp.where(row.start <= Start.FREED, ended.merit > best.merit, row.start == Start.RETUNED)
+        return arrays.select(wins & stage.events & (stage.settling > 0), ended, best), (mean, evidence)
 
-    none = Piloted(blank, jnp.array(-jnp.inf, wavelet.dtype), learned.coloured)
+    none = _Pilot(blank, merit=jnp.array(-jnp.inf, problem.trace.dtype), coloured=learned.coloured)
     _, (means, evidence) = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
-    zero = jnp.zeros((), wavelet.dtype)
+    return _verdict(means, evidence, learned.status)
+
+
+def _stage(row: Row, best: _Pilot, learned: Learned, effort: Array) -> Stage:
+    """A row's stage for this trace. That of a pilot which cannot win has no steps."""
+    pilot = row.start <= Start.FREED
+    stage = arrays.select(best.state.rigid, row.rigid, row.free)
+    # The rigid pilots try both starts for the noise, and the other runs follow the better.
+    follows = ~(pilot & stage.rigid)
+    stage = stage._replace(white=jnp.where(follows & best.coloured, 0, stage.white))
+
+    slowness = 1 + _SMOOTH_EFFORT * starts.smoothness(learned.wavelet) ** 4
+    # Free events also slide by reshaping, so they need less of that.
+    free_slowness = jnp.where(pilot, 1, jnp.sqrt(slowness))
+    stage = schedule.with_effort(stage, effort * jnp.where(stage.rigid, slowness, free_slowness))
+
+    odds_against = jnp.where(stage.rigid, -learned.rigid_odds, learned.rigid_odds)
+    ruled_out = pilot & stage.events & (odds_against > _DECISIVE_ODDS)
+    nothing_to_free = (row.start == Start.FREED) & ~best.state.rigid
+    return arrays.select(ruled_out | nothing_to_free, stage._replace(settling=0, climbs=0), stage)
+
+
+def _first_state(row: Row, stage: Stage, best: _Pilot, blank: State) -> State:
+    cautions = best.state.tuning
+    cautious = blank.tuning._replace(repulsion=cautions.repulsion, clutter=cautions.clutter)
+    fresh = blank._replace(
+        rigid=stage.rigid, tuning=arrays.select(jnp.equal(row.start, Start.AFRESH), cautious, blank.tuning)
+    )
+    state = arrays.select(jnp.equal(row.start, Start.BEST) | (row.start == Start.RETUNED), best.state, fresh)
+    return arrays.select(jnp.equal(row.start, Start.FREED), chain.freed(best.state), state)
+
+
+def _verdict(means: Tally, evidence: Array, search_status: Array) -> Averaged:
+    """From each row's mean and evidence: the first is the null model's, and the last two are the chains'."""
+    zero = jnp.zeros((), evidence.dtype)
     null = jax.tree.map(lambda values: values[0], means)._replace(rate=zero, spike_var=zero)
     mean = jax.tree.map(lambda values: jnp.mean(values[-2:], 0), means)
-    spikeless = (learned.status == Status.NO_SPIKES) | ~(jnp.max(evidence[1:]) > evidence[0] + density.LEAST_EVIDENCE)
+    evident = jnp.max(evidence[1:]) > evidence[0] + density.LEAST_EVIDENCE
+    spikeless = (search_status == Status.NO_SPIKES) | ~evident
     gap = arrays.moving_sum(means.signal[-1] - means.signal[-2], _SAME_PLACE)
     apart = jnp.sum(gap**2) > _DISAGREEMENT * (2 * _SAME_PLACE + 1) * jnp.sum(mean.signal_square)
     status = _outcomes.first_status((spikeless, Status.NO_SPIKES), (apart, Status.DISAGREEMENT))

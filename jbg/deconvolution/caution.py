@@ -10,7 +10,7 @@ from jbg._numerics import arrays, regression
 from jbg.deconvolution import echoes, model, noise, window
 from jbg.deconvolution.model import WAVELET_MODE, Event, Kind, Problem, State
 
-MOST_REPULSION = 25.0
+MOST_REPULSION = 35.0
 _MISFIT_WEIGHT = 3.0  # The pilot has already split some of the departures into events, which hides them.
 _DETECTION = 7.0  # what an event must gain, in the log likelihood, to be about as likely as not
 _CHANCE_EXCESS = 0.1  # In a short trace this much more noise can pass the matched filter by chance.
@@ -24,7 +24,8 @@ def cautious(problem: Problem, state: State) -> State:
 
 def repulsion(state: State) -> Array:
     """The log likelihood in the echoes' departures from a stretched wavelet: its mean, weighted by their heights."""
-    medium = window.medium_of(state)
+    # A raised noise level under an echo hides its departure.
+    medium = window.medium_of(state._replace(noise=state.noise._replace(weights=state.tuning.weights)))
     samples = echoes.span(len(state.wavelet)) + model.MOST_ORDER
     workspace = regression.workspace(samples, model.MODE_COUNTS[Kind.STRETCHED], state.spike_var.dtype)
     first = jnp.int32(0)

@@ -91,8 +91,12 @@ def problem_of(observed: Observed, taps: int, priors: Priors) -> Problem:
 def init(problem: Problem, taps: Array, rigid: Array | bool) -> State:
     """No events, and all of the trace white noise. `taps` is a wavelet of unit energy."""
     rows, length = problem.trace.shape
-    sites, dtype, seen = len(problem.possible), taps.dtype, problem.seen.ravel()
-    zero, at_sites, indices = jnp.zeros((), dtype), jnp.zeros(sites, dtype), jnp.zeros(sites, jnp.int32)
+    sites = len(problem.possible)
+    dtype = taps.dtype
+    seen = problem.seen.ravel()
+    zero = jnp.zeros((), dtype)
+    at_sites = jnp.zeros(sites, dtype)
+    indices = jnp.zeros(sites, jnp.int32)
     power = jnp.sum(problem.trace**2) / problem.sample_count
     return State(
         rigid=jnp.asarray(rigid),
@@ -160,7 +164,8 @@ def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: Stat
 
 
 def _roll(seed: Array, state: State) -> _Dice:
-    knots, tries = state.baseline.knots, gamma.TRIES
+    knots = state.baseline.knots
+    tries = gamma.TRIES
     uniforms = {
         "drift": (),
         "order": (),
@@ -176,7 +181,8 @@ def _roll(seed: Array, state: State) -> _Dice:
 
 def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice) -> tuple[State, Array]:
     """The state with a new baseline, noise and tuning; and its innovations."""
-    anneals, greedy = control.phase != Phase.SAMPLE, control.phase == Phase.CLIMB
+    anneals = control.phase != Phase.SAMPLE
+    greedy = control.phase == Phase.CLIMB
 
     def recolour(_: Noise) -> Noise:
         return noise.draw_colour(problem, state, dice.order, dice.colour, anneals, greedy)
@@ -214,7 +220,8 @@ def _reweighted(problem: Problem, state: State, errors: Array) -> Tuning:
 
 
 def _cooled(problem: Problem, state: State, cooling: Array) -> Tuning:
-    whitened, amplitudes = noise.whitened_wavelet(state), population.amplitudes(state)
+    whitened = noise.whitened_wavelet(state)
+    amplitudes = population.amplitudes(state)
     gain = arrays.matmul(whitened, whitened)
     least_spike_var = model.LEAST_SNR * state.noise.variance / gain
     mean_square = arrays.matmul(amplitudes, amplitudes) / jnp.maximum(jnp.sum(state.counts), 1)

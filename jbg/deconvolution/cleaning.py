@@ -37,7 +37,8 @@ def clean(trace: Array, taps: int) -> Cleaned:
     live = jnp.where(muted, jnp.nan, trace)
     seen = ~(jnp.isnan(live) | _clipped(live) | _clipped(-live))
 
-    unit, count = arrays.unit_of(jnp.nanmax(jnp.abs(live))), jnp.sum(seen)
+    unit = arrays.unit_of(jnp.nanmax(jnp.abs(live)))
+    count = jnp.sum(seen)
     values = jnp.where(seen, trace / unit, 0)
     offset = jnp.sum(values) / count
     values = jnp.where(seen, values - offset, 0)
@@ -52,14 +53,17 @@ def _repeats(trace: Array) -> Array:
 
 def _mutes(trace: Array, taps: int) -> Array:
     """Constant runs at the ends that are too long to be chance, if the rest is noisy."""
-    present, index = ~jnp.isnan(trace), jnp.arange(len(trace))
+    present = ~jnp.isnan(trace)
+    index = jnp.arange(len(trace))
 
     def leading_run(values: Array, present: Array) -> Array:
         return present & (index < jnp.argmax(present & (values != values[jnp.argmax(present)])))
 
-    head, tail = leading_run(trace, present), leading_run(trace[::-1], present[::-1])[::-1]
+    head = leading_run(trace, present)
+    tail = leading_run(trace[::-1], present[::-1])[::-1]
     rest = jnp.where(head | tail, jnp.nan, trace)
-    left, chance = jnp.sum(~jnp.isnan(rest)), _repeats(rest)
+    left = jnp.sum(~jnp.isnan(rest))
+    chance = _repeats(rest)
     lone_echo = (left < 3 * taps) & (2 * left < jnp.sum(present))
     noisy = (chance < 0.5) & ~lone_echo & (left >= _FEWEST_SAMPLES)
     head, tail = (run & (jnp.maximum(chance, 0.02) ** (jnp.sum(run) - 1) < 1e-3) for run in (head, tail))

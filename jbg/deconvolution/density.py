@@ -70,7 +70,7 @@ def merit(log_evidence: Array, state: State) -> Array:
     """What ranks explanations. Laplace's method leaves out the shapes that a free event could also have had, and a
     thicket of rigid events can imitate any shape, so between near equals the one with fewer events wins.
     """
-    return log_evidence - _EVENT_COST * state.listed.count.astype(log_evidence.dtype)
+    return log_evidence - _EVENT_COST * state.listed.length.astype(log_evidence.dtype)
 
 
 def _repulsion(rules: Rules, state: State) -> Array:
@@ -91,7 +91,8 @@ def _zero(state: State) -> Array:
 def _log_count_prior(problem: Problem, state: State) -> Array:
     """The sites and the kinds, with the rate and the shares integrated out, over the prior of no event at all."""
     events, gaps = problem.priors.rate
-    count, room = jnp.sum(state.counts), problem.site_count + gaps
+    count = jnp.sum(state.counts)
+    room = problem.site_count + gaps
     weights = jnp.asarray(model.KIND_COUNTS[Kind.TIMED :], count.dtype)
     starts = jnp.append(weights, jnp.stack([events, jnp.sum(weights)]))
     steps = jnp.append(state.counts[Kind.TIMED :], jnp.stack([count, jnp.sum(state.counts[Kind.TIMED :])]))
@@ -112,7 +113,8 @@ def _log_event_prior(rules: Rules, state: State, event: Event) -> Array:
 
 
 def _log_baseline_prior(problem: Problem, state: State) -> Array:
-    knots, drift = state.baseline.knots, state.baseline.drift
+    knots = state.baseline.knots
+    drift = state.baseline.drift
     drift_var, weight = (
         arrays.at(jnp.asarray(values, knots.dtype), drift) for values in (model.DRIFT_VARS, model.DRIFT_WEIGHTS)
     )

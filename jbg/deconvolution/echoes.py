@@ -107,7 +107,7 @@ def over_events(state: State, visit: Callable[[Array, Event, Carry], Carry], car
         site = arrays.at(state.listed.places, index)
         return visit(site, event_at(state.events, site), carry)
 
-    return lax.fori_loop(jnp.int32(0), state.listed.count, turn, carry)
+    return lax.fori_loop(jnp.int32(0), state.listed.length, turn, carry)
 
 
 def by_span(samples: Array, taps: int, extra: int = 0) -> Array:
@@ -117,7 +117,7 @@ def by_span(samples: Array, taps: int, extra: int = 0) -> Array:
 
 
 def synthesise(state: State, shapes: Shapes) -> Array:
-    """The sum of the state's echoes at each sample from `MOST_ORDER` before the first, had they these shapes. It is linear in the wavelet."""
+    """The sum of the state's echoes, had they these shapes, at each sample from `MOST_ORDER` before the first."""
 
     def add_echo(site: Array, event: Event, total: Array) -> Array:
         return arrays.add_at(total, site, echo(shapes, event))

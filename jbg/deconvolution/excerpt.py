@@ -24,7 +24,8 @@ def excerpt(observed: Observed, taps: int) -> Observed:
 
     An error in the wavelet adds about L / (samples searched) to the noise variance.
     """
-    (count, length), budget = observed.trace.shape, max(6144, 64 * taps)
+    (count, length) = observed.trace.shape
+    budget = max(6144, 64 * taps)
     if count * length > budget:
         pieces = -(-length // (budget // 12))
         size = -(-length // pieces)

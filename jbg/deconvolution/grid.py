@@ -29,7 +29,8 @@ def sweep(
     problem: Problem, state: State, errors: Array, seed: Array, uniform: Array, normal: Array, greedy: Array
 ) -> Swept:
     """Draw the rate, from a row of uniforms and normals for each of its two gammas, and move the events given it."""
-    count, taps = jnp.sum(state.counts), len(state.wavelet)
+    count = jnp.sum(state.counts)
+    taps = len(state.wavelet)
     shapes = jnp.stack([problem.priors.rate[0] + count, problem.priors.rate[1] + problem.site_count - count])
     events, gaps = jnp.where(greedy, shapes, gamma.draw(shapes, uniform, normal))
     precision = state.noise.weights / noise.heated_variance(state)

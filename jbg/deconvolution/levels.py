@@ -36,7 +36,8 @@ def draw(
     problem: Problem, state: State, errors: Array, coin: Array, uniform: Array, greedy: Array, reluctance: Array
 ) -> Array:
     """Draw the level of every other block, given its neighbours'. `errors` are the innovations."""
-    old, dtype = state.noise.levels, errors.dtype
+    old = state.noise.levels
+    dtype = errors.dtype
 
     def block_sums(values: Array) -> Array:
         blocks = arrays.pad(values, 0, -len(values) % LEVEL_BLOCK).reshape(-1, LEVEL_BLOCK)
@@ -46,7 +47,8 @@ def draw(
         block_sums(state.tuning.weights * errors**2) / noise.heated_variance(state) / (1 + reluctance * _RELUCTANT_RISE)
     )
     count = block_sums(problem.seen.ravel())
-    levels, steps = jnp.asarray(LEVELS, dtype), jnp.asarray(np.log(model.LEVEL_STEPS), dtype)
+    levels = jnp.asarray(LEVELS, dtype)
+    steps = jnp.asarray(np.log(model.LEVEL_STEPS), dtype)
     ends = arrays.pad(old, 1, 1)
     logs = arrays.take(steps, ends[:-2]) + arrays.take(steps.T, ends[2:])
     logs -= (count[:, None] * jnp.log(levels) + energy[:, None] / levels) / 2

@@ -30,7 +30,7 @@ class Kind(IntEnum):
 # An echo is a sum of modes: the wavelet; its slopes in time, stretch, phase and attenuation; and a cloud of copies.
 WAVELET_MODE, DELAY_MODE, STRETCH_MODE, PHASE_MODE, ATTENUATION_MODE, FIRST_CLOUD_MODE = range(6)
 MODES = 16
-# The slopes' deviation, as a share of the echo. They also let a fit follow small errors of time and stretch linearly.
+# The slopes' deviation, as a share of the echo. They also let a fit follow small errors of time and stretch.
 SLOPE_DEVIATION = 0.15
 # The cloud's expected share of an echo's energy: none, then from what shows at 50 dB to another shape altogether.
 LOOSENESS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
@@ -39,10 +39,10 @@ CLOUD_PLACES = np.arange(MODES - FIRST_CLOUD_MODE) - 4.5
 CLOUD_WIDTH = 2.0  # of its bell, in spacings
 KINDS = Kind.LOOSE + len(LOOSENESS)
 
-# Dirichlet counts for the shares of each free `Kind`, small enough that a trace's own events soon outweigh them. A loose
-# event is as likely to have one looseness as another.
+# Dirichlet counts for the shares of each free `Kind`, small enough that a trace's own events soon outweigh them.
+# A loose event is as likely to have one looseness as another.
 KIND_COUNTS = np.array([0, 0, 0.6, 0.2, 0.2])
-# Free events closer than this many radians of the wavelet's frequency could only imitate one of another shape.
+# Free events closer than this many radians of the wavelet's frequency would only imitate one of another shape.
 CORE_TURN = 1.5
 # Within this many of the cloud's spacings they repel each other, as far as the echoes depart from the wavelet.
 CROWDING_SPACINGS = 10
@@ -231,8 +231,8 @@ class State(NamedTuple):
     A `rigid` trace is the papers' own case: every event is on the grid, has the wavelet's shape and the first size,
     and the noise keeps its level. In a free one, no event is on the grid. A step leaves this choice as it is.
 
-    The tables of `shapes` follow from the wavelet. `listed`, `counts` and `echoes` follow from the events: their sites, their number of each `Kind`, and their sum
-    at each sample.
+    The tables of `shapes` follow from the wavelet. `listed`, `counts` and `echoes` follow from the events: their
+    sites, their number of each `Kind`, and their sum at each sample from `MOST_ORDER` before the first.
     """
 
     rigid: Array

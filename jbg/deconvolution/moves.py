@@ -90,15 +90,13 @@ class _Pass(NamedTuple):
 
 
 def dice_of(uniform: Array, normal: Array) -> Dice:
-    """Takes 12 uniforms, and 4 more normals than a regression has columns."""
-    birth, within_cell, cell, reshape, aim, accept = (
-        uniform[:5],
-        uniform[5],
-        uniform[6],
-        uniform[7:9],
-        uniform[9],
-        uniform[10],
-    )
+    """Takes 11 uniforms, and 4 more normals than a regression has columns."""
+    birth = uniform[:5]
+    within_cell = uniform[5]
+    cell = uniform[6]
+    reshape = uniform[7:9]
+    aim = uniform[9]
+    accept = uniform[10]
     return Dice(birth, within_cell, cell, reshape, aim, accept, walk=normal[:4], coefficients=normal[4:])
 
 
@@ -152,7 +150,8 @@ def move(rules: Rules, setting: Setting, slots: Placed, residual: Array, workspa
             old_evidence=jnp.where(now.proposed, now.old_evidence, regression.log_evidence(fit)),
         )
 
-    zero, last = jnp.zeros((), residual.dtype), window.slots_in_use(slots) - 1
+    zero = jnp.zeros((), residual.dtype)
+    last = window.slots_in_use(slots) - 1
     empty = regression.start(workspace, window.lift(setting.medium, slots, residual))
     blank = jax.tree.map(lambda field: jnp.zeros((SLOTS + 1, *field.shape), field.dtype), empty._replace(basis=None))
     start = _Pass(
@@ -162,12 +161,12 @@ def move(rules: Rules, setting: Setting, slots: Placed, residual: Array, workspa
 
     fit = _row(end.before, SLOTS)._replace(basis=end.workspace)
     coefficients, residual = regression.draw(fit, jnp.where(setting.greedy, 0, dice.coefficients))
-    first_columns = end.before.count[:SLOTS]
+    first_columns = end.before.columns[:SLOTS]
     gain = regression.log_evidence(fit) - end.old_evidence + end.placing.log_new - end.placing.log_old + log_shape_ratio
     log_ratio = jnp.where(end.proposed, gain, 0)
     amplitudes = arrays.take(coefficients, jnp.minimum(first_columns, window.COLUMNS - 1))
     log_ratio += _log_amplitude_ratio(rules, setting, slots, end.slots, amplitudes)
-    accepted = (log_ratio >= jnp.where(setting.greedy, 0, jnp.log(dice.accept))) & (exists | (fit.count > 0))
+    accepted = (log_ratio >= jnp.where(setting.greedy, 0, jnp.log(dice.accept))) & (exists | (fit.columns > 0))
     return Outcome(accepted, end.slots, coefficients, first_columns, residual, end.workspace)
 
 
@@ -191,7 +190,8 @@ def _reshaped(setting: Setting, slots: Placed, aims: Array, dice: Dice) -> tuple
     old = window.slot_of(slots, RESHAPED)
 
     def propose(_: tuple[Placed, Array]) -> tuple[Placed, Array]:
-        geometry, placed = setting.medium.shapes.geometry, window.slot_of(slots, PLACED)
+        geometry = setting.medium.shapes.geometry
+        placed = window.slot_of(slots, PLACED)
         aim = proposals.aim_of(geometry, old, placed, taken=aims, places=setting.places)
         new, log_ratio = proposals.reshape(geometry, setting.counts, old, dice.reshape, dice.walk, aim)
         site = jnp.clip(new.site, 0, CELLS * setting.scanner.stride - 1)

@@ -4,6 +4,8 @@ Each sample is predicted from those before it, all measured from the baseline's 
 the baseline's knots a Markov chain. A missing one is taken for 0, and what it helps to predict weighs that much less.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -67,12 +69,13 @@ def draw_colour(problem: Problem, state: State, uniform: Array, normal: Array, a
     While annealing, a missing sample counts as no noise at all, since the weights will follow the new coefficients.
     """
     level, slope = state.baseline.tangents
-    length, dtype = len(level), level.dtype
+    length = len(level)
+    dtype = level.dtype
     residual = without_echoes(problem, state)
     counted = jnp.where(anneals, arrays.pad(problem.seen.ravel(), MOST_ORDER, 0), 1)
     roots = jnp.sqrt(state.noise.weights / state.noise.variance)
 
-    def raise_order(fit: Regression, lag: Array) -> tuple[Regression, tuple[Array, Array, Array]]:
+    def raise_order(fit: Regression, lag: Array) -> tuple[Regression, Any]:
         fit = regression.add(fit, single_kernel(_lagged)(lag, residual, counted, state.baseline.tangents, roots))
         return fit, (regression.log_evidence(fit), fit.log_volume, fit.residual[length:])
 

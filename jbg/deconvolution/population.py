@@ -52,7 +52,8 @@ def reach(rules: Rules, taps: int, sites: int) -> int:
 
 def pair_potential(rules: Rules, state: State, length: int, reluctance: Array | float = 0.0) -> Array:
     """What two events take from the log prior, for each distance between their sites from 0 on."""
-    geometry, taps = state.shapes.geometry, len(state.wavelet)
+    geometry = state.shapes.geometry
+    taps = len(state.wavelet)
     distance = jnp.arange(length, dtype=state.spike_var.dtype)
     free = ~state.rigid & (distance <= taps // 2)
     unresolved = free & (distance * geometry.frequency < model.CORE_TURN)
@@ -113,7 +114,7 @@ def log_size_densities(rules: Rules, rigid: Array, event: Event, spike_var: Arra
     return log_size_weights(rigid, dtype)[:, None] - misfit / 2
 
 
-def log_variance_prior(variance: Array, prior: tuple[Array, Array], least: Array) -> Array:
+def log_variance_prior(variance: Array, prior: tuple[Array, Array], least: Array | float) -> Array:
     """The inverse-gamma density of a variance's logarithm, cut off at `least`, less a constant."""
     shape, scale = prior
     return jnp.where(variance >= least, -shape * jnp.log(variance) - scale / variance, -jnp.inf)

@@ -33,7 +33,7 @@ _MERGING_TURN = 2.5  # radians: events of one sign that are closer than this mer
 
 
 class Scanner(NamedTuple):
-    """The whitened wavelet at the middle of each cell, one a row, and a row of zeros for nowhere. A cell is `stride` sites."""
+    """A row for each cell of `stride` sites, with the whitened wavelet at its middle; and zeros for nowhere."""
 
     echoes: Array
     squares: Array
@@ -41,7 +41,7 @@ class Scanner(NamedTuple):
 
 
 class Aim(NamedTuple):
-    """If `taken`, this step in time and stretch replaces the random one. It is not reversible, so only annealing aims."""
+    """If `taken`, this step replaces the random one. It is not reversible, so only annealing aims."""
 
     taken: Array
     splits: Array
@@ -83,7 +83,7 @@ def scan(
     def unexplained(index: Array, energy: Array) -> Array:
         return energy - matches(arrays.at(fit.basis, index)) ** 2
 
-    energy = lax.fori_loop(jnp.int32(0), fit.count, unexplained, arrays.matmul(scanner.squares, medium.roots**2))
+    energy = lax.fori_loop(jnp.int32(0), fit.columns, unexplained, arrays.matmul(scanner.squares, medium.roots**2))
     spread = 1 + variance * jnp.maximum(energy, 0)
     score = matches(fit.residual) * jnp.sqrt(variance / spread)
     gain = log_odds + (score**2 - jnp.log(spread)) / 2
@@ -141,7 +141,8 @@ def reshape(
 def aim_of(geometry: Geometry, reshaped: Placed, merged: Placed, taken: Array, places: Array) -> Aim:
     """A step to where the slopes' coefficients point, which is Newton's; or toward an event that is to be merged."""
     event = reshaped.event
-    amplitude, other = event.coefficients[model.WAVELET_MODE], merged.event.coefficients[model.WAVELET_MODE]
+    amplitude = event.coefficients[model.WAVELET_MODE]
+    other = merged.event.coefficients[model.WAVELET_MODE]
     slopes = jnp.clip(arrays.divide(event.coefficients[model.DELAY_MODE : model.STRETCH_MODE + 1], amplitude), -1, 1)
     gap = (merged.site - reshaped.site).astype(amplitude.dtype) + merged.event.delay - event.delay
     joins = (

@@ -24,9 +24,11 @@ MOST_R_HAT = 1.01
 _FEWEST_DRAWS = 4  # for an R-hat
 _STEPS_A_DRAW = 3
 _ALWAYS = 1 << 30
-# A pilot finds the events under the search's wavelet. The chain then sets its tuning, lets the wavelet go, and draws.
+# A pilot finds the events under the search's wavelet, and goes on under the cautions that it calls for. The chain
+# then lets the wavelet go, and draws.
 SCHEDULE = (
     Stage(cooling=1.15, settling=20, white=6, held=_ALWAYS, climbs=3),
+    Stage(settling=12, white=0, held=_ALWAYS, reluctance=0.0, climbs=3),
     Stage(settling=10, white=0, held=10, reluctance=0.0, draws=1, climbs=0),
 )
 _JUDGED = ("wavelet", "offset", "rate", "spike_var", "noise_var")
@@ -43,7 +45,8 @@ class Posterior(dict[str, Array]):
 
     def __init__(self, draws: dict[str, Array], r_hat: Array, status: Array) -> None:
         super().__init__(draws)
-        self.r_hat, self.status = r_hat, status
+        self.r_hat = r_hat
+        self.status = status
 
     def tree_flatten(self) -> tuple[tuple, None]:
         return (dict(self), self.r_hat, self.status), None
@@ -59,7 +62,7 @@ class _Draw(NamedTuple):
     signal: Array
     wavelet: Array
     offset: Array
-    count: Array
+    event_count: Array
     spike_var: Array
     noise_var: Array
     noise_ar: Array
@@ -94,9 +97,11 @@ def posterior(
     """
     key = checks.keys(key)
     traces, offset = options.checked_traces(traces)
-    taps, rules = options.checked_length(wavelet_length, traces), options.checked_rules(positive, min_distance)
+    taps = options.checked_length(wavelet_length, traces)
+    rules = options.checked_rules(positive, min_distance)
     origin = options.checked_origin(origin, taps, default=options.LARGEST_TAP)
-    chains, draws = checks.whole("chains", chains), checks.whole("draws", draws)
+    chains = checks.whole("chains", chains)
+    draws = checks.whole("draws", draws)
     warm_up = checks.whole("warm_up", warm_up, 0)
 
     keys = batching.replicate_keys(key, batching.batch_shape(key, traces=(traces, 1)))
@@ -163,7 +168,8 @@ def _chain(
     warm_up: Array,
     priors: Priors,
 ) -> tuple[dict[str, Array], Array]:
-    taps, seed = len(reference), streams.seed_of(key)
+    taps = len(reference)
+    seed = streams.seed_of(key)
     cleaned = cleaning.clean(trace, taps)
     problem = chain.problem_of(jax.tree.map(lambda values: values[None], cleaned.observed), taps, priors)
     first = chain.init(problem, start.wavelet, rigid=start.rigid_odds > 0)
@@ -189,8 +195,8 @@ def _chain(
     events, gaps = problem.priors.rate
     found["rate"] = jax.random.beta(
         jax.random.fold_in(key, len(SCHEDULE)),
-        events + kept.count,
-        gaps + problem.site_count - kept.count,
+        events + kept.event_count,
+        gaps + problem.site_count - kept.event_count,
         dtype=trace.dtype,
     )
     found["offset"] += offset
@@ -202,7 +208,7 @@ def _draw_of(problem: Problem, state: State) -> _Draw:
         signal=tally.on_sites(state)[0],
         wavelet=state.wavelet,
         offset=arrays.matmul(problem.seen.ravel(), state.baseline.tangents[0]) / problem.sample_count,
-        count=jnp.sum(state.counts),
+        event_count=jnp.sum(state.counts),
         spike_var=state.spike_var,
         noise_var=state.noise.variance,
         noise_ar=0 - state.noise.whitener[1:],

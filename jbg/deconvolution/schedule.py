@@ -106,7 +106,8 @@ def _run(
     sampled = stage.settling + stage.draws
 
     def advance(run: _Run) -> _Run:
-        annealing, sampling = run.settled < stage.settling, (run.settled >= stage.settling) & (run.settled < sampled)
+        annealing = run.settled < stage.settling
+        sampling = (run.settled >= stage.settling) & (run.settled < sampled)
         coloured = run.settled >= stage.white
         every_part = (run.steps < _BASELINE_PERIOD) | (run.settled >= sampled) | ~stage.events
         control = Control(

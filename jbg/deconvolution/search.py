@@ -14,11 +14,12 @@ from jax import Array, lax
 from jbg import _outcomes
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
-from jbg._numerics import arrays, toeplitz
-from jbg.deconvolution import chain, density, noise, occam, population, schedule, starts, wavelet
+from jbg._numerics import arrays
+from jbg.deconvolution import chain, density, noise, population, schedule, starts, wavelet, wavelet_prior
 from jbg.deconvolution.chain import Wavelet
 from jbg.deconvolution.model import Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
+from jbg.estimation.student_t import energetic_window
 from jbg.status import Status
 
 
@@ -156,7 +157,7 @@ class _Run(NamedTuple):
     wavelet: Array
     delay: Array
     amplitudes: Array
-    count: Array
+    event_count: Array
     centred: Array
     innovations: Array
     rigid: Array
@@ -177,7 +178,8 @@ class _Search(NamedTuple):
 
 def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: Array) -> Learned:
     """Run the rounds on rows of cleaned data."""
-    seed, dtype = streams.seed_of(key), problem.trace.dtype
+    seed = streams.seed_of(key)
+    dtype = problem.trace.dtype
 
     def attempt(search: _Search) -> _Search:
         start, parent = _next_start(search, effort)
@@ -187,14 +189,16 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         )
         return _after(search, start, parent, _appraised(rules, problem, state, start.stage), effort)
 
-    zero, no, lowest = jnp.int32(0), jnp.array(False), jnp.array(-jnp.inf, dtype)
+    zero = jnp.int32(0)
+    no = jnp.array(False)
+    lowest = jnp.array(-jnp.inf, dtype)
     none = _Run(
         evidence=lowest,
         merit=lowest,
         wavelet=jnp.eye(taps, dtype=dtype)[0],
         delay=jnp.zeros((), dtype),
         amplitudes=jnp.zeros(len(problem.possible), dtype),
-        count=zero,
+        event_count=zero,
         centred=problem.trace.ravel(),
         innovations=problem.trace.ravel(),
         rigid=no,
@@ -220,7 +224,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
 
 
 def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage) -> _Run:
-    simplified, cost = occam.simplified(state.wavelet, toeplitz.matrix(single_kernel(wavelet.information)(state)))
+    simplified, cost = wavelet_prior.simplified(state.wavelet, single_kernel(wavelet.information)(state))
     evidence = single_kernel(partial(density.log_evidence, rules))(problem, state) - cost
     amplitudes = population.amplitudes(state)
     turns = math.tau * state.events.delay
@@ -231,7 +235,7 @@ def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage) -> _R
         delay=jnp.arctan2(arrays.matmul(amplitudes**2, jnp.sin(turns)), arrays.matmul(amplitudes**2, jnp.cos(turns)))
         / math.tau,
         amplitudes=amplitudes,
-        count=state.listed.count,
+        event_count=state.listed.length,
         centred=noise.centred(problem, state),
         innovations=problem.seen.ravel() * noise.innovations(problem, state),
         rigid=state.rigid,
@@ -270,11 +274,14 @@ def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
 
 
 def _first_wavelet(rules: Rules, start: Start, parent: _Run, null: _Run) -> Array:
-    values, taps = null.centred, len(parent.wavelet)
+    values = null.centred
+    taps = len(parent.wavelet)
 
     def window() -> Array:
         plain = jnp.where(start.stage.white == 0, null.innovations, values)
-        return arrays.cut(arrays.pad(values, 0, taps), starts.energetic_window(plain, taps, start.k), taps)
+        return arrays.cut(
+            arrays.pad(values, 0, taps), energetic_window(arrays.pad(plain, 0, taps - 1), taps, start.k), taps
+        )
 
     sources = {
         Source.WINDOW: window,
@@ -292,10 +299,11 @@ def _first_wavelet(rules: Rules, start: Start, parent: _Run, null: _Run) -> Arra
 
 def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array) -> _Search:
     """The search once a run has ended."""
-    now, null = _round(search.round), ~start.stage.events
+    now = _round(search.round)
+    null = ~start.stage.events
     merit = jnp.where(null, -jnp.inf, run.merit)
     # The last run is the slowest, so it wins ties. Chance moves the merit by more, the more events there are.
-    tie = _SAME_MERIT * jnp.sqrt(1.0 + run.count)
+    tie = _SAME_MERIT * jnp.sqrt(1.0 + run.event_count)
     taken = merit > search.best.merit + jnp.where(search.round == len(ROUNDS) - 1, -tie, _LEAST_GAIN)
     best = arrays.select(taken, run, search.best)
     free = arrays.select(~run.rigid & (merit > search.free.merit), run, search.free)
@@ -308,7 +316,11 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     exhausted = (tried >= effort * now.laps * now.starts) | (confirmed >= effort * now.patience)
     finished = (now.starts == 1) | (exhausted & (tried >= 2))
     following = search.round + finished
-    unrivalled = best.rigid & (free.count >= _PARSIMONY * best.count - 1) & (starts.smoothness(best.wavelet) < _SMOOTH)
+    unrivalled = (
+        best.rigid
+        & (free.event_count >= _PARSIMONY * best.event_count - 1)
+        & (starts.smoothness(best.wavelet) < _SMOOTH)
+    )
     return _Search(
         round=following + (finished & _round(jnp.minimum(following, len(ROUNDS) - 1)).rival & unrivalled),
         runs=search.runs + 1,

@@ -53,7 +53,8 @@ def deconvolve(
     traces, offset = options.checked_traces(traces)
     if (wavelet is None) == (wavelet_length is None):
         raise ValueError("give either wavelet_length, to estimate the wavelet, or wavelet")
-    rules, effort = options.checked_rules(positive, min_distance), checks.positive("effort", effort)
+    rules = options.checked_rules(positive, min_distance)
+    effort = checks.positive("effort", effort)
     checks.choice("shared", shared, (False, True))
     estimated = wavelet is None or isinstance(wavelet, Learned)
     if wavelet is None:
@@ -103,7 +104,8 @@ def learn_wavelet(
     """
     key = checks.keys(key)
     traces, _ = options.checked_traces(traces)
-    taps, rules = options.checked_length(wavelet_length, traces), options.checked_rules(positive, min_distance)
+    taps = options.checked_length(wavelet_length, traces)
+    rules = options.checked_rules(positive, min_distance)
     checks.choice("shared", shared, (False, True))
     keys = batching.replicate_keys(key, batching.batch_shape(key, traces=(traces, 1)))
     return jax.device_put(learn(keys, traces, taps, rules, checks.positive("effort", effort), shared))
@@ -149,7 +151,8 @@ def _learn(rules: Rules, taps: int, key: Array, traces: Array, effort: Array) ->
 
 
 def _fit(rules: Rules, key: Array, trace: Array, learned: Learned, effort: Array, origin: Array, offset: Array) -> Fit:
-    wavelet, taps = learned.wavelet, len(learned.wavelet)
+    wavelet = learned.wavelet
+    taps = len(learned.wavelet)
     cleaned = cleaning.clean(trace, taps)
     peak = jnp.max(jnp.abs(wavelet))
     norm = peak * jnp.linalg.norm(wavelet / peak)

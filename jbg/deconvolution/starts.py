@@ -4,17 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._numerics import arrays
-
-
-def energetic_window(values: Array, taps: int, rank: Array | int = 0) -> Array:
-    """Where the most energetic window starts, after `rank` better ones and their surroundings are set aside."""
-    energy = arrays.correlate(arrays.pad(values * values, 0, taps - 1), jnp.ones(taps, values.dtype))
-    index = jnp.arange(len(energy))
-
-    def set_aside(_: Array, energy: Array) -> Array:
-        return jnp.where(jnp.abs(index - jnp.argmax(energy)) <= taps // 2, -1, energy)
-
-    return jnp.argmax(lax.fori_loop(0, rank, set_aside, energy))
+from jbg.estimation.student_t import energetic_window
 
 
 def zero_phase(values: Array, taps: int) -> Array:

@@ -1,6 +1,6 @@
 """A sweep of moves over the whole trace, window by window, from a random start."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +60,7 @@ class _Progress(NamedTuple):
     events: Event
     counts: Array
     residual: Array
-    workspace: Array
+    workspace: Any
 
 
 def sweep(
@@ -68,7 +68,8 @@ def sweep(
 ) -> Swept:
     """Move the events. `errors` are the state's innovations, and `uniform` has three entries."""
     plan = _plan(rules, problem, state, manner.reluctance)
-    taps, sites = len(state.wavelet), len(problem.possible)
+    taps = len(state.wavelet)
+    sites = len(problem.possible)
     active = CELLS * plan.scanner.stride
     first = plan.width - (uniform[0] * active).astype(jnp.int32)
     windows = lax.div(plan.width + sites - first + active - 1, active)
@@ -179,7 +180,9 @@ def _move(
     normal: Array,
 ) -> _Progress:
     """One move in the window that starts at this entry of the padded arrays."""
-    width, reach, dtype = plan.width, plan.reach, uniform.dtype
+    width = plan.width
+    reach = plan.reach
+    dtype = uniform.dtype
     kinds = arrays.cut(now.events.kind, start, width + 2 * reach)
     near = listing(kinds != Kind.NONE)
 
@@ -187,7 +190,7 @@ def _move(
         edges = jnp.stack([jnp.int32(reach), reach + CELLS * plan.scanner.stride])
         return bounds + (arrays.at(near.places, index) < edges)
 
-    first, last = lax.fori_loop(jnp.int32(0), near.count, count_inside, jnp.zeros(2, jnp.int32))
+    first, last = lax.fori_loop(jnp.int32(0), near.length, count_inside, jnp.zeros(2, jnp.int32))
     places = ~reshapes | (uniform[-1] < _PLACING_SHARE)
     indices, filled = window.pick(last - first, uniform[-4:-1], places, reshapes)
     indices = jnp.where(filled, first + indices, -1)
@@ -206,7 +209,7 @@ def _move(
     # An event is picked from one more than its absence is, and has a cell's sites to choose from.
     rest = (last - first - filled[PLACED]).astype(dtype)
     log_odds += jnp.log(jnp.where(manner.greedy, 1, plan.scanner.stride * (rest + 1) / (rest + 2)))
-    log_odds -= lax.fori_loop(jnp.int32(0), near.count, repel, jnp.zeros(width, dtype))
+    log_odds -= lax.fori_loop(jnp.int32(0), near.length, repel, jnp.zeros(width, dtype))
     setting = moves.Setting(
         medium=window.cut(plan.medium, start, plan.samples),
         scanner=plan.scanner,

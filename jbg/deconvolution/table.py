@@ -1,5 +1,7 @@
 """From a fit's probabilities, sample by sample, to one row an event."""
 
+from typing import Any
+
 import numpy as np
 
 from jbg.deconvolution.results import Fit
@@ -22,9 +24,9 @@ def events(fit: Fit, min_probability: float = 0.5) -> dict[str, np.ndarray]:
     if not 0 <= min_probability <= 1:
         raise ValueError(f"min_probability must lie between 0 and 1, not {min_probability!r}")
     length = fit.signal.shape[-1]
-    fields = [np.asarray(field).reshape(-1, length) for field in fit.arrivals]
+    fields: list[Any] = [np.asarray(field).reshape(-1, length) for field in fit.arrivals]
     trace, sample = np.nonzero(Arrivals(*fields).probability > 0)
-    moments = Arrivals(*(field[trace, sample].astype(float) for field in fields))
+    moments: Any = Arrivals._make(field[trace, sample].astype(float) for field in fields)
     mass = np.asarray(moments.probability)
     reach = _reaches(np.asarray(fit.wavelet), length)[trace]
     leader, share = _leaders(trace * 4 * length + sample, mass, reach)
@@ -73,24 +75,29 @@ def _leaders(place: np.ndarray, mass: np.ndarray, reach: np.ndarray) -> tuple[np
     The most probable entries lead first, and take in neighbours, nearest first, while they add up to one event.
     What goes past 1 is a faint event beside that one, not another place for it.
     """
-    leader, share = np.full(len(place), -1), np.ones(len(place))
+    leader = np.full(len(place), -1)
+    share = np.ones(len(place))
     widest = int(reach.max(initial=0))
     margin = 2 * widest
     while len(free := np.flatnonzero(leader < 0)):
         at = np.pad(place[free], margin, constant_values=-2 * margin)
-        weight, span = np.pad(mass[free], margin), np.pad(reach[free], margin)
+        weight = np.pad(mass[free], margin)
+        span = np.pad(reach[free], margin)
         # Entries lead together if they are too far apart to want the same neighbour.
         index = np.arange(len(free)) + margin
         for step in range(1, margin + 1):
             before = (np.abs(at[index - step] - at[index]) <= 2 * span[index]) & (weight[index - step] >= weight[index])
             after = (np.abs(at[index + step] - at[index]) <= 2 * span[index]) & (weight[index + step] > weight[index])
             index = index[~(before | after)]
-        leads, total = free[index - margin], weight[index]
+        leads = free[index - margin]
+        total = weight[index]
         leader[leads] = leads
         # The next entry on each side, of which the nearer is offered first.
-        early, late = index - 1, index + 1
+        early = index - 1
+        late = index + 1
         for _ in range(margin):
-            early_gap, late_gap = np.abs(at[early] - at[index]), np.abs(at[late] - at[index])
+            early_gap = np.abs(at[early] - at[index])
+            late_gap = np.abs(at[late] - at[index])
             goes_early = (early_gap < late_gap) | ((early_gap == late_gap) & (weight[early] > weight[late]))
             offered = np.where(goes_early, early, late)
             near = np.minimum(early_gap, late_gap) <= span[index]
@@ -99,5 +106,6 @@ def _leaders(place: np.ndarray, mass: np.ndarray, reach: np.ndarray) -> tuple[np
             leader[taken] = leads[joins]
             share[taken] = np.clip((1 - total[joins]) / mass[taken], 0, 1)
             total = total + joins * weight[offered]
-            early, late = early - (near & goes_early), late + (near & ~goes_early)
+            early = early - (near & goes_early)
+            late = late + (near & ~goes_early)
     return leader, share

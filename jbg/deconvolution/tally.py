@@ -60,7 +60,8 @@ def read(shapes: Shapes, event: Event) -> Reading:
 
         def refine(_: Array, reading: Reading) -> Reading:
             moved = event._replace(delay=reading.delay)
-            atom, slope = echoes.mode(shapes, moved, WAVELET_MODE), echoes.mode(shapes, moved, DELAY_MODE)
+            atom = echoes.mode(shapes, moved, WAVELET_MODE)
+            slope = echoes.mode(shapes, moved, DELAY_MODE)
             height = arrays.matmul(echo, atom) / arrays.matmul(atom, atom)
             lean = arrays.matmul(echo - height * atom, slope) / arrays.matmul(slope, slope)
             return reading._replace(
@@ -77,7 +78,8 @@ def read(shapes: Shapes, event: Event) -> Reading:
 
 def on_sites(state: State) -> tuple[Array, Arrivals]:
     """The signal, in which each event is shared between the sites on either side of it; and the arrivals."""
-    shapes, sites = state.shapes, len(state.events.kind)
+    shapes = state.shapes
+    sites = len(state.events.kind)
 
     def add_event(site: Array, event: Event, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         delay, amplitude, misfit = read(shapes, event)

@@ -7,14 +7,14 @@ from jax.scipy.linalg import solve_triangular
 
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays, toeplitz
-from jbg.deconvolution import echoes, noise, occam, population
+from jbg.deconvolution import echoes, noise, population, wavelet_prior
 from jbg.deconvolution.model import MOST_ORDER, WAVELET_MODE, Event, Problem, State
 
 _RIDGE = 1e-4  # of the information's diagonal, which keeps it positive definite in float32
 
 
 def information(state: State) -> Array:
-    """The precision of the taps, as the first row of the Toeplitz matrix that it would be but for the ends, gaps and shapes."""
+    """The first row of the taps' precision, which would be a Toeplitz matrix but for the ends, gaps and shapes."""
     taps = len(state.wavelet)
     # Each event counts as much as the sample under its peak.
     weights = arrays.pad(state.noise.weights, taps - 1, taps - 1)
@@ -30,13 +30,17 @@ def improve(state: State, errors: Array, shrinks: Array) -> State:
     lags = information(state)
     direction = single_kernel(toeplitz.solve)(lags, gradient)
     wavelet = state.wavelet + _step_length(state, errors, direction) * direction
-    wavelet = jnp.where(shrinks, single_kernel(occam.shrunk)(wavelet, lags), wavelet)
+    wavelet = jnp.where(shrinks, single_kernel(wavelet_prior.shrunk)(wavelet, lags), wavelet)
     return single_kernel(_with_wavelet)(state, wavelet)
 
 
 def draw(problem: Problem, state: State, errors: Array, key: Array) -> State:
-    """Draw the taps from their posterior, in O(nL²), and then the scale that the likelihood cannot see."""
-    taps, dtype = len(state.wavelet), state.wavelet.dtype
+    """Draw the taps from their posterior, in O(nL²), and then the scale that the likelihood cannot see.
+
+    Here and in `improve`, `errors` are the innovations, and the state's `echoes` are left for the caller to renew.
+    """
+    taps = len(state.wavelet)
+    dtype = state.wavelet.dtype
     tap_key, scale_key = jax.random.split(key)
     columns = lax.map(lambda unit: _response(state, unit), jnp.eye(taps, dtype=dtype))
     weighted = columns * state.noise.weights / state.noise.variance
@@ -83,7 +87,8 @@ def _gradient(state: State, errors: Array) -> Array:
         position = echoes.margin(taps) + state.shapes.geometry.peak + event.delay + width * ages
         position = jnp.clip(position, 0, echoes.span(taps) - 2)
         entry = position.astype(jnp.int32)
-        before, after = arrays.take(pull, site + entry), arrays.take(pull, site + entry + 1)
+        before = arrays.take(pull, site + entry)
+        after = arrays.take(pull, site + entry + 1)
         under = before + (position - entry.astype(position.dtype)) * (after - before)
         return total + width * event.coefficients[WAVELET_MODE] * under
 

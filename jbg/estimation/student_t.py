@@ -112,9 +112,15 @@ def start_from(wavelet: Array, observed: Observed) -> StudentParams:
     return StudentParams(unit_energy, jnp.full_like(power, MOST_ALPHA), LEAST_BETA * power, power / 10)
 
 
-def most_energetic_window(trace: Array, taps: int) -> Array:
-    energies = arrays.correlate(trace * trace, jnp.ones(taps, trace.dtype))
-    return lax.dynamic_slice_in_dim(trace, jnp.argmax(energies), taps)
+def energetic_window(trace: Array, taps: int, rank: Array | int = 0) -> Array:
+    """Where the most energetic window starts, after `rank` better ones and their surroundings are set aside."""
+    energy = arrays.correlate(trace * trace, jnp.ones(taps, trace.dtype))
+    index = jnp.arange(len(energy))
+
+    def set_aside(_: Array, energy: Array) -> Array:
+        return jnp.where(jnp.abs(index - jnp.argmax(energy)) <= taps // 2, -1, energy)
+
+    return jnp.argmax(lax.fori_loop(0, rank, set_aside, energy))
 
 
 def _inverse_gamma(
@@ -141,7 +147,8 @@ def _inverse_gamma(
 def _fit(taps: int, steps: int, fixed: frozenset[str], observed: Observed, start: StudentParams | None) -> StudentFit:
     observed, unit, status = scaling.to_unit_size(observed)
     if start is None:
-        tap_unit, params = (jnp.ones_like(unit), start_from(most_energetic_window(observed.trace, taps), observed))
+        tap_unit = jnp.ones_like(unit)
+        params = start_from(arrays.cut(observed.trace, energetic_window(observed.trace, taps), taps), observed)
     else:
         tap_unit = arrays.unit_of(jnp.max(jnp.abs(start.wavelet)))
         params = scaling.in_units(start, unit, tap_unit)

@@ -40,7 +40,8 @@ def sweep(
     Site k touches entries k to k + L − 1 of `residual` and `weights`, where a weight is a precision. Only sites
     that are `possible` get spikes.
     """
-    taps, sites = len(wavelet), len(signal)
+    taps = len(wavelet)
+    sites = len(signal)
     phases = 1 + -(-(taps - 1) // SITES)
     stride = phases * SITES
     count = -(-(sites + SITES - 1) // stride)
@@ -58,7 +59,8 @@ def sweep(
 
 
 def _phases(stride: int, sites: int, design: Design, prior: Prior, whole: Window, draws: Draws, first: Array) -> Swept:
-    span, (phases, count, _) = len(design.by_sample), draws.order.shape
+    span = len(design.by_sample)
+    (phases, count, _) = draws.order.shape
 
     def phase(now: Swept, inputs: tuple[Array, Draws]) -> tuple[Swept, None]:
         start, draws = inputs

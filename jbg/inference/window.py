@@ -120,7 +120,8 @@ def _visit_slots(design: Design, prior: Prior, window: Window, slots: _Slots, dr
     def visit(now: _Visits) -> _Visits:
         slot = now.turn % SLOTS
         weights, empty = _chances(prior, now.slots, slot)
-        site, total = at(now.slots.site, slot), empty + jnp.sum(weights)
+        site = at(now.slots.site, slot)
+        total = empty + jnp.sum(weights)
         stay = jnp.where(site >= 0, at(weights, jnp.maximum(site, 0)), empty)
         left = at(draws.choice, slot) * total - stay
 
@@ -174,8 +175,11 @@ def _fill(design: Design, prior: Prior, window: Window, slots: _Slots, slot: Arr
 
 def _emptied(slots: _Slots, slot: Array) -> _Slots:
     """The rank-one update that takes a slot's spike out. Its `site` is left as it was."""
-    row, site = at(slots.solved, slot), at(slots.site, slot)
-    links, covariances, mean = row[:SITES], row[SITES : SITES + SLOTS], row[SITES + SLOTS]
+    row = at(slots.solved, slot)
+    site = at(slots.site, slot)
+    links = row[:SITES]
+    covariances = row[SITES : SITES + SLOTS]
+    mean = row[SITES + SLOTS]
     precision = jnp.where(site >= 0, 1 / at(covariances, slot), 0)
     return slots._replace(
         solved=jnp.where((_slot_ids() == slot)[:, None], 0, slots.solved - (precision * covariances)[:, None] * row),
@@ -193,7 +197,9 @@ def _draw_amplitudes(
     def draw(_: Array, carry: tuple[_Lifted, Array, Array]) -> tuple[_Lifted, Array, Array]:
         left, covariance, means = carry
         slot = _first(left.site >= 0)
-        site, row, mean = at(left.site, slot), at(covariance, slot), at(means, slot)
+        site = at(left.site, slot)
+        row = at(covariance, slot)
+        mean = at(means, slot)
         variance = jnp.maximum(at(row, slot), jnp.finfo(row.dtype).tiny)
         value = mean + jnp.sqrt(variance) * jnp.where(prior.greedy, 0, at(normal, slot))
         left = _Lifted(

@@ -34,7 +34,8 @@ class Program:
         self.key_data = np.asarray(jax.random.key_data(key))
         self._devices = tuple(jax.devices())
         self._traced = traced = self._trace()
-        self._structure, leaves = jax.tree.structure(traced.out_info), by_path(traced.out_info)
+        self._structure = jax.tree.structure(traced.out_info)
+        leaves = by_path(traced.out_info)
         self._is_key = [jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in leaves.values()]
         self.leaves = {name: jax.eval_shape(_plain, leaf) for name, leaf in leaves.items()}
         count = len(self._devices)

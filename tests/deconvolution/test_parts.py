@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from scipy import signal, special, stats
 
-from jbg._numerics import toeplitz
 from jbg.deconvolution import (
     baseline,
     caution,
@@ -17,10 +16,10 @@ from jbg.deconvolution import (
     levels,
     model,
     noise,
-    occam,
     population,
     tally,
     wavelet,
+    wavelet_prior,
 )
 from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Rules
 from tests import oracles
@@ -251,11 +250,11 @@ def test_simplifying_a_wavelet_takes_noise_and_not_the_wavelet(x64):
     truth, errors = np.pad(BURST, 25), []
     lags = jnp.eye(len(truth))[0] / 0.01**2
     for noisy in truth + 0.01 * np.random.default_rng(0).normal(size=(20, len(truth))):
-        simplified, cost = occam.simplified(jnp.array(noisy), toeplitz.matrix(lags))
+        simplified, cost = wavelet_prior.simplified(jnp.array(noisy), lags)
         assert np.count_nonzero(simplified) < 35 and simplified[0] != 0
         # No more than all the taps would cost under their plain prior.
         assert 0 < cost < len(truth) / 2 * np.log1p(lags[0] / len(truth))
-        shrunk = occam.shrunk(jnp.array(noisy), lags)
+        shrunk = wavelet_prior.shrunk(jnp.array(noisy), lags)
         errors.append(
             [
                 2 - 2 * np.correlate(taps, truth, "full").max() / np.linalg.norm(taps)
