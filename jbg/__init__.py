@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from jbg.status import Status
     from jbg.wavelets import ricker
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Fit": "deconvolution",

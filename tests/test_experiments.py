@@ -7,6 +7,12 @@ import pytest
 
 from tests.conftest import SHARED
 
+
+def likeness(left, right):
+    """The correlation at the best shift and sign, which a blind method cannot know."""
+    return np.abs(np.correlate(left, right, "full")).max() / np.linalg.norm(left) / np.linalg.norm(right)
+
+
 CHECKS = {
     "mixture_small_samples": lambda table: table.query("estimator == 'mgml' and parameter == 'rate'")["mean"].between(
         0.1, 0.3
@@ -15,7 +21,7 @@ CHECKS = {
     "mixture_convergence": lambda table: table.bias.abs() < 4.5 * table.mean_error,
     "mixture_minima": lambda table: table.two_minima_from_ratio.notna() == (table.rate > 0.385),
     "hybrid_table": lambda table: (table.detection > 0.5) & (table.false_alarms < 10) & (table.mse_x < 0.02),
-    "hybrid_example": lambda table: table.filter(like="signal").notna(),
+    "hybrid_example": lambda table: likeness(table["truth signal"], table["student_t start signal"]) > 0.9,
     "sampler_efficiency": lambda table: table.effective_samples > 1,
     "ablation": lambda table: (table["with"] > 0.95) & (table.without < table["with"]),
     "accuracy": lambda table: table.relative_mse < 0.1,

@@ -1,7 +1,7 @@
 """Random numbers as plain elementwise arithmetic, so that XLA vectorises them into the code that uses them.
 
 The generator is Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011), the same one as
-JAX's, whose own CPU version is a loop over whole arrays and several times slower.
+JAX's, whose own CPU version is a loop over whole arrays and takes half as long again.
 """
 
 import math
