@@ -23,10 +23,11 @@ from jbg.status import Status
 
 class Start(IntEnum):
     PILOT = 0  # from no events. The pilot of greatest merit decides how the chains start.
-    FREED = 1  # a pilot too, from the best so far with its events set free
-    RETUNED = 2  # the best pilot goes on under its own cautions, which merge thickets, and sets them again
-    BEST = 3  # from where the best pilot ended
-    AFRESH = 4  # from no events, but rigid or free, and white or coloured, as that pilot was
+    RETRIED = 1  # a pilot too, which is run only if the best so far is free
+    FREED = 2  # and one from the best so far with its events set free
+    RETUNED = 3  # the best pilot goes on under its own cautions, which merge thickets, and sets them again
+    BEST = 4  # from where the best pilot ended
+    AFRESH = 5  # from no events, but rigid or free, and white or coloured, as that pilot was
 
 
 class Row(NamedTuple):
@@ -49,6 +50,7 @@ SCHEDULE = (
     _pilot(_RIGID),
     _pilot(_RIGID._replace(white=0)),
     _pilot(_FREE),
+    _pilot(_FREE._replace(cooling=1.2, reluctance=5.0), Start.RETRIED),
     _pilot(_FREE._replace(settling=8, white=0, reluctance=0.0), Start.FREED),
     Row(Start.RETUNED, _RIGID._replace(settling=0, climbs=0), _FREE._replace(settling=12, white=0, reluctance=0.0)),
     Row(
@@ -61,6 +63,7 @@ SCHEDULE = (
 # Under a smooth wavelet events slide, and the chain needs up to this many times more steps to follow them.
 _SMOOTH_EFFORT = 5
 _DECISIVE_ODDS = 10.0  # If the search found these log odds for one kind of trace, the other needs no pilot.
+_PROBING_REPULSION = 8.0  # A thicket hides the departures that it imitates, so retuning starts with at least this.
 _DISAGREEMENT = 0.1  # the share of the signal's energy by which the chains' means may differ
 _SAME_PLACE = 2  # Where an event lies, within this many sites, is no disagreement.
 
@@ -96,7 +99,7 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
         ended = _Pilot(
             state=single_kernel(caution.cautious)(problem, end),
             merit=density.merit(evidence, end),
-            coloured=jnp.where(row.start == Start.PILOT, stage.white == 0, best.coloured),
+            coloured=jnp.where(row.start <= Start.RETRIED, stage.white == 0, best.coloured),
         )
         wins = jnp.where(row.start <= Start.FREED, ended.merit > best.merit, row.start == Start.RETUNED)
         return arrays.select(wins & stage.events & (stage.settling > 0), ended, best), (mean, evidence)
@@ -121,8 +124,8 @@ def _stage(row: Row, best: _Pilot, learned: Learned, effort: Array) -> Stage:
 
     odds_against = jnp.where(stage.rigid, -learned.rigid_odds, learned.rigid_odds)
     ruled_out = pilot & stage.events & (odds_against > _DECISIVE_ODDS)
-    nothing_to_free = (row.start == Start.FREED) & ~best.state.rigid
-    return arrays.select(ruled_out | nothing_to_free, stage._replace(settling=0, climbs=0), stage)
+    needless = jnp.where(best.state.rigid, row.start == Start.RETRIED, row.start == Start.FREED)
+    return arrays.select(ruled_out | needless, stage._replace(settling=0, climbs=0), stage)
 
 
 def _first_state(row: Row, stage: Stage, best: _Pilot, blank: State) -> State:
@@ -132,6 +135,8 @@ def _first_state(row: Row, stage: Stage, best: _Pilot, blank: State) -> State:
         rigid=stage.rigid, tuning=arrays.select(jnp.equal(row.start, Start.AFRESH), cautious, blank.tuning)
     )
     state = arrays.select(jnp.equal(row.start, Start.BEST) | (row.start == Start.RETUNED), best.state, fresh)
+    probing = jnp.maximum(state.tuning.repulsion, _PROBING_REPULSION * (row.start == Start.RETUNED))
+    state = state._replace(tuning=state.tuning._replace(repulsion=probing))
     return arrays.select(jnp.equal(row.start, Start.FREED), chain.freed(best.state), state)
 
 
