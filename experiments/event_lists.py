@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 import jbg
 from experiments.common import main, panels
 
+_CALIBRATION_SEEDS = 5
 # Each recording's tolerance in samples, and its options.
 RECORDINGS = [
     ("steel_10mm.csv", 6, {"wavelet_length": 60, "min_distance": 60}),
@@ -20,6 +21,16 @@ RECORDINGS = [
     ("ecg.csv", 18, {"wavelet_length": 40}),
     ("calcium.csv", 6, {"wavelet_length": 90, "positive": True}),
 ]
+
+
+def calibration(module: dict, seed: int, quick: bool) -> pd.DataFrame:
+    """The mean probability, and the frequency of true spikes, in five bins."""
+    case = module["band_limited"](seed, 20 if quick else 1000, 10)
+    scored = slice(0, -case.ignored_tail)
+    fit = jbg.deconvolve(jax.random.key(seed), case.traces, wavelet=case.wavelet)
+    probability = np.asarray(fit.spike_probability)[:, scored].ravel()
+    sites = pd.DataFrame({"probability": probability, "frequency": case.spikes[:, scored].ravel()})
+    return sites.groupby(np.minimum(5 * probability, 4).astype(int)).mean().assign(input=f"calibration, seed {seed}")
 
 
 def experiment(seed: int, quick: bool, cases: Path, data: Path) -> tuple[pd.DataFrame, Figure]:
@@ -59,13 +70,7 @@ def experiment(seed: int, quick: bool, cases: Path, data: Path) -> tuple[pd.Data
             0,
         )
 
-    case = module["band_limited"](seed, 20 if quick else 1000, 10)
-    scored = slice(0, -case.ignored_tail)
-    probability = np.asarray(jbg.deconvolve(key, case.traces, wavelet=case.wavelet).spike_probability)[
-        :, scored
-    ].ravel()
-    sites = pd.DataFrame({"probability": probability, "frequency": case.spikes[:, scored].ravel()})
-    bins = sites.groupby(np.minimum(5 * probability, 4).astype(int)).mean().assign(input="calibration at 10 dB")
+    bins = pd.concat([calibration(module, seed + index, quick) for index in range(1 if quick else _CALIBRATION_SEEDS)])
 
     figure, ax = panels(1, 1)
     ax.plot([0, 1], [0, 1], color="0.7")

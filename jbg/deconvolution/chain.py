@@ -148,7 +148,7 @@ def freed(state: State) -> State:
 def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: State, control: Control) -> State:
     """Update each part of the state in turn: the baseline, the noise, the events, their sizes and the wavelet."""
     dice = _roll(seed, state)
-    state, errors = _update_noise(problem, state, control, dice)
+    state, errors = single_kernel(_update_noise)(problem, state, control, dice)
 
     def update_events(state: State) -> State:
         state, left = _update_events(rules, problem, state, errors, seed, control, dice)

@@ -1,7 +1,6 @@
 """A stage of the chain: cool, settle, sample, climb. Schedules are tables of stages."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._backend import streams
-from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
 from jbg.deconvolution import chain
 from jbg.deconvolution.chain import Control, Phase, Wavelet
@@ -88,20 +86,7 @@ def run(
     record: Any = None,
 ) -> tuple[State, Any]:
     """The state after a stage, and `record` after keep(problem, record, number of the draw, state) at each draw."""
-    kernel = single_kernel(partial(_run, rules, mode, keep))
-    return kernel(problem, seed, state, jax.tree.map(jnp.asarray, stage), record)
-
-
-def _run(
-    rules: Rules,
-    mode: Wavelet,
-    keep: Keep | None,
-    problem: Problem,
-    seed: Array,
-    state: State,
-    stage: Stage,
-    record: Any,
-) -> tuple[State, Any]:
+    stage = jax.tree.map(jnp.asarray, stage)
     cooling = jnp.asarray(stage.cooling, state.wavelet.dtype)
     sampled = stage.settling + stage.draws
 
