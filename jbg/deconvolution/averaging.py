@@ -42,7 +42,7 @@ def _pilot(stage: Stage, start: Start = Start.PILOT) -> Row:
     return Row(start, stage, stage)
 
 
-_DRAWS = 50  # for each chain
+_DRAWS = 64  # for each chain
 _RIGID = Stage(rigid=True, cooling=1.25, settling=8, white=4)
 _FREE = Stage(cooling=1.3, settling=16, white=6, climbs=3)
 SCHEDULE = (
@@ -52,6 +52,7 @@ SCHEDULE = (
     _pilot(_FREE),
     _pilot(_FREE._replace(cooling=1.2, reluctance=5.0), Start.RETRIED),
     _pilot(_FREE._replace(settling=8, white=0, reluctance=0.0), Start.FREED),
+    _pilot(_RIGID._replace(cooling=1.12), Start.RETRIED),
     Row(Start.RETUNED, _RIGID._replace(settling=0, climbs=0), _FREE._replace(settling=12, white=0, reluctance=0.0)),
     Row(
         Start.BEST,
@@ -64,6 +65,7 @@ SCHEDULE = (
 _SMOOTH_EFFORT = 5
 _DECISIVE_ODDS = 10.0  # If the search found these log odds for one kind of trace, the other needs no pilot.
 _PROBING_REPULSION = 8.0  # A thicket hides the departures that it imitates, so retuning starts with at least this.
+_STUCK = 1.4  # times what chance does to a chain's evidence
 _DISAGREEMENT = 0.1  # the share of the signal's energy by which the chains' means may differ
 _SAME_PLACE = 2  # Where an event lies, within this many sites, is no disagreement.
 
@@ -102,11 +104,15 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
             coloured=jnp.where(row.start <= Start.RETRIED, stage.white == 0, best.coloured),
         )
         wins = jnp.where(row.start <= Start.FREED, ended.merit > best.merit, row.start == Start.RETUNED)
-        return arrays.select(wins & stage.events & (stage.settling > 0), ended, best), (mean, evidence)
+        return arrays.select(wins & stage.events & (stage.settling > 0), ended, best), (
+            mean,
+            evidence,
+            jnp.sum(end.counts),
+        )
 
     none = _Pilot(blank, merit=jnp.array(-jnp.inf, problem.trace.dtype), coloured=learned.coloured)
-    _, (means, evidence) = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
-    return _verdict(means, evidence, learned.status)
+    _, (means, evidence, counts) = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
+    return _verdict(means, evidence, counts, learned.status)
 
 
 def _stage(row: Row, best: _Pilot, learned: Learned, effort: Array) -> Stage:
@@ -140,11 +146,14 @@ def _first_state(row: Row, stage: Stage, best: _Pilot, blank: State) -> State:
     return arrays.select(jnp.equal(row.start, Start.FREED), chain.freed(best.state), state)
 
 
-def _verdict(means: Tally, evidence: Array, search_status: Array) -> Averaged:
-    """From each row's mean and evidence: the first is the null model's, and the last two are the chains'."""
+def _verdict(means: Tally, evidence: Array, counts: Array, search_status: Array) -> Averaged:
+    """From each row's mean, evidence and events: the first is the null model's, and the last two are the chains'."""
     zero = jnp.zeros((), evidence.dtype)
     null = jax.tree.map(lambda values: values[0], means)._replace(rate=zero, spike_var=zero)
-    mean = jax.tree.map(lambda values: jnp.mean(values[-2:], 0), means)
+    # A chain that ends far below the other was stuck where the posterior has no mass.
+    stuck = evidence[-2:] < jnp.max(evidence[-2:]) - _STUCK * density.chance_spread(jnp.min(counts[-2:]))
+    shares = ~stuck / jnp.sum(~stuck, dtype=evidence.dtype)
+    mean = jax.tree.map(lambda values: shares[0] * values[-2] + shares[1] * values[-1], means)
     evident = jnp.max(evidence[1:]) > evidence[0] + density.LEAST_EVIDENCE
     spikeless = (search_status == Status.NO_SPIKES) | ~evident
     gap = arrays.moving_sum(means.signal[-1] - means.signal[-2], _SAME_PLACE)

@@ -14,8 +14,11 @@ from jbg._numerics import arrays, regression
 from jbg.deconvolution import echoes, levels, model, noise, population, window
 from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
+SAME_EVIDENCE = 3.0  # Runs that end this close have found the same thing.
 LEAST_EVIDENCE = 5.0  # by which events must beat the null model
-_EVENT_COST = 2.0  # what an explanation must gain for each event that it needs beyond another's
+# What an explanation must gain for each event. A rigid one pays less, as its normal prior keeps more faint events.
+_EVENT_COST = 2.0
+_RIGID_SHARE = 0.8
 
 
 def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
@@ -70,7 +73,14 @@ def merit(log_evidence: Array, state: State) -> Array:
     """What ranks explanations. Laplace's method leaves out the shapes that a free event could also have had, and a
     thicket of rigid events can imitate any shape, so between near equals the one with fewer events wins.
     """
-    return log_evidence - _EVENT_COST * state.listed.length.astype(log_evidence.dtype)
+    return log_evidence - _EVENT_COST * jnp.where(state.rigid, _RIGID_SHARE, 1) * state.listed.length.astype(
+        log_evidence.dtype
+    )
+
+
+def chance_spread(event_count: Array) -> Array:
+    """How far chance moves the evidence between runs that find the same explanation."""
+    return SAME_EVIDENCE * jnp.sqrt(1.0 + event_count)
 
 
 def _repulsion(rules: Rules, state: State) -> Array:

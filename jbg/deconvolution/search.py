@@ -125,7 +125,6 @@ ROUNDS = (
     ),
     Round([Start(Source.PARENT, _SLOW, inherits=True)]),
 )
-_SAME_MERIT = 3.0
 _PARSIMONY = 0.8  # the share of the rigid events below which free ones are rivals
 _SMOOTH = 0.85  # Under a wavelet smoother than this, rigid events imitate any shape cheaply, so free ones always are.
 _LEAST_GAIN = 0.5  # so that rounding never chooses between equal runs
@@ -302,8 +301,8 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     now = _round(search.round)
     null = ~start.stage.events
     merit = jnp.where(null, -jnp.inf, run.merit)
-    # The last run is the slowest, so it wins ties. Chance moves the merit by more, the more events there are.
-    tie = _SAME_MERIT * jnp.sqrt(1.0 + run.event_count)
+    # The last run is the slowest, so it wins ties.
+    tie = density.chance_spread(run.event_count)
     taken = merit > search.best.merit + jnp.where(search.round == len(ROUNDS) - 1, -tie, _LEAST_GAIN)
     best = arrays.select(taken, run, search.best)
     free = arrays.select(~run.rigid & (merit > search.free.merit), run, search.free)
@@ -311,7 +310,9 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     same_shape = starts.likeness(run.wavelet, search.best.wavelet) > _SAME_SHAPE
     votes = jnp.where(same_shape, search.votes + (start.source != Source.PARENT), jnp.where(taken, 1, search.votes))
     gain = merit - jnp.where(run.rigid & (start.parent == Parent.FREE), search.best.merit, parent.merit)
-    confirmed = jnp.where(gain > _SAME_MERIT, 0, search.confirmed + (~now.fresh | (gain > -_SAME_MERIT)))
+    confirmed = jnp.where(
+        gain > density.SAME_EVIDENCE, 0, search.confirmed + (~now.fresh | (gain > -density.SAME_EVIDENCE))
+    )
     tried = search.tried + 1
     exhausted = (tried >= effort * now.laps * now.starts) | (confirmed >= effort * now.patience)
     finished = (now.starts == 1) | (exhausted & (tried >= 2))
