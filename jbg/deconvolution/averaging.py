@@ -12,7 +12,7 @@ from jbg import _outcomes
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
-from jbg.deconvolution import caution, chain, density, schedule, starts
+from jbg.deconvolution import caution, chain, density, population, schedule, starts
 from jbg.deconvolution.chain import Wavelet
 from jbg.deconvolution.model import Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
@@ -52,7 +52,6 @@ SCHEDULE = (
     _pilot(_FREE),
     _pilot(_FREE._replace(cooling=1.2, reluctance=5.0), Start.RETRIED),
     _pilot(_FREE._replace(settling=8, white=0, reluctance=0.0), Start.FREED),
-    _pilot(_RIGID._replace(cooling=1.12), Start.RETRIED),
     Row(Start.RETUNED, _RIGID._replace(settling=0, climbs=0), _FREE._replace(settling=12, white=0, reluctance=0.0)),
     Row(
         Start.BEST,
@@ -104,6 +103,8 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
             coloured=jnp.where(row.start <= Start.RETRIED, stage.white == 0, best.coloured),
         )
         wins = jnp.where(row.start <= Start.FREED, ended.merit > best.merit, row.start == Start.RETUNED)
+        # Free events that keep to the grid have only mended a spot where the rigid ones were stuck.
+        wins &= ~(best.state.rigid & ~end.rigid & jnp.isfinite(best.merit) & population.keep_to_grid(end))
         return arrays.select(wins & stage.events & (stage.settling > 0), ended, best), (
             mean,
             evidence,
