@@ -16,9 +16,11 @@ from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
 SAME_EVIDENCE = 3.0  # Runs that end this close have found the same thing.
 LEAST_EVIDENCE = 5.0  # by which events must beat the null model
-# What an explanation must gain for each event. A rigid one pays less, as its normal prior keeps more faint events.
+# What an explanation must gain for each event. A rigid one pays less, as its normal prior keeps more faint events,
+# but starts behind: with few events, chance alone can put them near the grid.
 _EVENT_COST = 2.0
 _RIGID_SHARE = 0.8
+_RIGID_COST = 2.0
 
 
 def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
@@ -73,9 +75,8 @@ def merit(log_evidence: Array, state: State) -> Array:
     """What ranks explanations. Laplace's method leaves out the shapes that a free event could also have had, and a
     thicket of rigid events can imitate any shape, so between near equals the one with fewer events wins.
     """
-    return log_evidence - _EVENT_COST * jnp.where(state.rigid, _RIGID_SHARE, 1) * state.listed.length.astype(
-        log_evidence.dtype
-    )
+    cost = _EVENT_COST * jnp.sum(state.counts)
+    return log_evidence - jnp.where(state.rigid, _RIGID_COST + _RIGID_SHARE * cost, cost)
 
 
 def chance_spread(event_count: Array) -> Array:
