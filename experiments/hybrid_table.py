@@ -56,7 +56,7 @@ def summarised(scores: metrics.Scores) -> dict[str, float]:
 
 def experiment(seed: int, quick: bool) -> tuple[pd.DataFrame, Figure]:
     rows = []
-    for method, paper in list(zip(ROWS, PAPER, strict=True))[3 if quick else 0 : 4 if quick else None]:
+    for method, paper in list(zip(ROWS, PAPER, strict=True))[2 if quick else 0 : 3 if quick else None]:
         settings = dict(zip(("schedule", "sampler", "start"), method, strict=True))
         found = study.run(replicate, jax.random.key(seed), 8 if quick else 1024, settings=settings)
         good = found["status"] == 0

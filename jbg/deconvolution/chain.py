@@ -188,13 +188,16 @@ def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice)
         return noise.draw_colour(problem, state, dice.order, dice.colour, anneals, greedy)
 
     state = state._replace(noise=arrays.when(control.colour, recolour, state.noise))
-    whitened = noise.whitened_data(problem, state)
 
     def redraw_baseline(_: Baseline) -> Baseline:
-        return single_kernel(baseline.draw)(problem, state, whitened, dice.drift, dice.knots, greedy, control.drifts)
+        whitener = state.noise.whitener
+        whitener = jnp.where(control.phase == Phase.ANNEAL, noise.without_unit_root(whitener), whitener)
+        given = state._replace(noise=state.noise._replace(whitener=whitener))
+        whitened = noise.whitened_data(problem, given)
+        return single_kernel(baseline.draw)(problem, given, whitened, dice.drift, dice.knots, greedy, control.drifts)
 
     state = state._replace(baseline=arrays.when(control.baseline, redraw_baseline, state.baseline))
-    errors = noise.less_baseline(state, whitened)
+    errors = noise.innovations(problem, state)
 
     def relevel(_: Array) -> Array:
         return levels.draw(problem, state, errors, dice.parity, dice.levels, greedy, control.reluctance)

@@ -66,7 +66,8 @@ LEVEL_BLOCK = 8
 LEVELS = 4.0 ** np.arange(8)
 BURST_RATE = 2e-3  # the chance that a block leaves the lowest level
 
-LEAST_KNOT_SPACING = 16  # samples, however short the wavelet
+# Samples between knots, however short the wavelet. With closer ones a smooth drift would be likelier as noise.
+LEAST_KNOT_SPACING = 32
 # The variances that the baseline's step from knot to knot may have, and their prior. Most traces do not drift.
 DRIFT_VARS = np.array([0, *np.logspace(-7.5, 0, 7)])
 DRIFT_WEIGHTS = np.array([0.93, *[0.01] * 7])

@@ -15,6 +15,7 @@ from jbg._numerics.regression import Regression
 from jbg.deconvolution import model
 from jbg.deconvolution.model import MOST_ORDER, Noise, Problem, State
 
+_DAMPING = 0.9  # Noise that is slower than this could as well be drift.
 _ROW_PRIOR_SAMPLES = 8  # a row's own noise level is pulled toward the common one as by this many samples
 _QUIETEST_ROW = 0.01  # as a share of the common variance, so that no row takes over
 
@@ -50,6 +51,15 @@ def whitened_data(problem: Problem, state: State) -> Array:
 def baseline_gains(whitener: Array) -> tuple[Array, Array]:
     """What a unit of the baseline's level, and of its slope, adds to an innovation."""
     return jnp.sum(whitener), -jnp.sum(jnp.arange(len(whitener), dtype=whitener.dtype) * whitener)
+
+
+def without_unit_root(whitener: Array) -> Array:
+    """The whitener, with its roots drawn in if it all but removes a constant.
+
+    Such a one hides the baseline, and so keeps any drift that it has taken. Annealing draws the baseline without it.
+    """
+    damped = whitener * _DAMPING ** jnp.arange(len(whitener), dtype=whitener.dtype)
+    return jnp.where(jnp.abs(jnp.sum(whitener)) < 1 - _DAMPING, damped, whitener)
 
 
 def less_baseline(state: State, whitened: Array) -> Array:

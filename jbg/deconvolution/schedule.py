@@ -72,6 +72,7 @@ class _Run(NamedTuple):
     state: State
     record: Any
     steps: Array
+    drifted: Array  # whether the baseline has had the chance to drift
     settled: Array  # the steps that did not cool
 
 
@@ -107,7 +108,8 @@ def run(
             wavelet=run.steps >= stage.held,
             drifts=coloured,
             baseline=every_part | (run.steps % _BASELINE_PERIOD == 0),
-            colour=coloured & (every_part | (run.steps % _COLOUR_PERIOD == 1)),
+            # Drawn before the drift, the colour would take it for a unit root.
+            colour=run.drifted & (every_part | (run.steps % _COLOUR_PERIOD == 1)),
         )
         state = chain.step(rules, mode, problem, streams.fold_in(seed, run.steps), run.state, control)
         record = run.record
@@ -117,8 +119,14 @@ def run(
             )
         cooled = (state.tuning.snr > run.state.tuning.snr * cooling**_STALL) & (run.steps < _MOST_STEPS)
         cooled &= run.settled < stage.settling - 1
-        return _Run(state, record, run.steps + 1, run.settled + (~cooled).astype(jnp.int32))
+        return _Run(
+            state,
+            record,
+            run.steps + 1,
+            run.drifted | (control.drifts & control.baseline),
+            run.settled + (~cooled).astype(jnp.int32),
+        )
 
-    start = _Run(state, record, steps=jnp.int32(0), settled=jnp.int32(0))
+    start = _Run(state, record, steps=jnp.int32(0), drifted=jnp.array(False), settled=jnp.int32(0))
     end = lax.while_loop(lambda run: run.settled < sampled + stage.climbs, advance, start)
     return end.state, end.record

@@ -10,7 +10,7 @@ from jax.extend.core import jaxprs_in_params
 
 import jbg
 from jbg import mixture
-from jbg.estimation import direct, hybrid
+from jbg.estimation import direct, hybrid, student_t
 from jbg.inference import gibbs, gml, kalman
 from tests.conftest import as_on
 
@@ -76,7 +76,7 @@ def unknown_loop_depth(jaxpr):
     [
         lambda y: (kalman.log_likelihood(y, G, 1.0, 1.0), kalman.smooth(y, G, 1.0, 1.0)),
         lambda y: [gibbs.sample(KEY, y, PARAMS, 20, sampler) for sampler in ("collapsed", "joint")],
-        lambda y: hybrid.fit(KEY, y, 4),
+        lambda y: student_t.fit(y, 4),
         mixture.mgml,
     ],
 )
