@@ -33,7 +33,9 @@ def repulsion(state: State) -> Array:
     def add_event(site: Array, event: Event, totals: Array) -> Array:
         def departure(_: Array) -> Array:
             near = window.cut(medium, site, samples)
-            alone = regression.start(workspace, window.whitened(near, first, echoes.echo(state.shapes, event)))
+            loose = jnp.where(jnp.arange(model.MODES) > model.STRETCH_MODE, event.coefficients, 0)
+            shape = echoes.echo(state.shapes, event._replace(coefficients=loose))
+            alone = regression.start(workspace, window.whitened(near, first, shape))
             left = window.add_event(
                 near, alone, window.Placed(first, event._replace(kind=jnp.int32(Kind.STRETCHED)))
             ).residual[:samples]
