@@ -50,7 +50,7 @@ def stages(change: Change) -> dict[str, Change]:
 ABLATIONS = {
     "free events": Ablation(("timing_20_db", "stretched"), only(rigid=True)),
     "rigid traces": Ablation(("band_limited",), only(rigid=False)),
-    "stretch": Ablation(("stretched",), without_modes(model.STRETCH_MODE) | {"model.STRETCH_SCALE": to(1e-4)}),
+    "stretch": Ablation(("two_neurons",), without_modes(model.STRETCH_MODE) | {"model.STRETCH_SCALE": to(1e-4)}),
     "phase and attenuation": Ablation(("attenuated",), without_modes(model.PHASE_MODE, model.ATTENUATION_MODE)),
     "cloud": Ablation(("steel",), without_modes(*range(model.FIRST_CLOUD_MODE, model.MODES))),
     "heavy-tailed sizes": Ablation(("wide_range",), {"model.SIZE_WEIGHTS": lambda weights: np.eye(len(weights))[0]}),
@@ -146,7 +146,9 @@ def measure(mechanism: str, names: tuple[str, ...], seed: int, cases: Path, data
 
 
 def experiment(seed: int, quick: bool, case_folder: Path, data: Path) -> tuple[pd.DataFrame, None]:
-    jobs = [("stretch", ("stretched",))] if quick else [(name, ablation.cases) for name, ablation in ABLATIONS.items()]
+    jobs = (
+        [("free events", ("stretched",))] if quick else [(name, ablation.cases) for name, ablation in ABLATIONS.items()]
+    )
     jobs += [("", (name,)) for name in sorted({name for _, names in jobs for name in names})]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         futures = [pool.submit(measure, *job, seed, case_folder, data) for job in jobs]

@@ -298,5 +298,9 @@ def test_cautions_are_nothing_where_the_model_holds_and_grow_where_it_does_not(x
             fitted(white[:200], BURST, {100: event(Kind.LOOSE, coefficients=coefficients)}, False)[1]
         )
 
-    assert repulsion([5.0, 0.3, 0.3]) < 0.5
-    assert repulsion([5.0, 0, 0, 0, 3.0]) > 5
+    assert repulsion([5.0, 0.3, 0.3]) == 0
+    shapes = echoes.shapes_of(jnp.array(BURST), echoes.geometry_of(jnp.array(BURST)))
+    modes = np.array([echoes.mode(shapes, event(Kind.LOOSE), index) for index in range(5)]) / 0.2
+    columns = 2**0.5 * model.DEVIATIONS[Kind.STRETCHED, :3, None] * modes[:3]
+    left = np.linalg.solve(np.eye(modes.shape[1]) + columns.T @ columns, 3 * modes[model.ATTENUATION_MODE])
+    assert repulsion([5.0, 0, 0, 0, 3.0]) == pytest.approx(3 * left @ left / 2, rel=1e-6)
