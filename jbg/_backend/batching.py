@@ -25,6 +25,10 @@ Kernel = Callable[..., Any]
 # Numbers that one chunk may hold at a time.
 _CPU_BUDGET = 1 << 24
 _ACCELERATOR_BUDGET = 1 << 29
+# Bytes that the largest array of a study's chunk may take. On a CPU it should stay in the cache.
+_CACHED_BYTES = 1 << 23
+_CPU_BYTES = 1 << 26
+_ACCELERATOR_BYTES = 1 << 29
 _FEWEST_LANES, _VECTORISED_LANES = 12, 32
 
 
@@ -34,6 +38,12 @@ def chunk_width(footprint: int, cpu_width: int) -> int:
         width = min(cpu_width, _CPU_BUDGET // footprint)
         return width if width >= _VECTORISED_LANES else 1
     return max(1, _ACCELERATOR_BUDGET // footprint)
+
+
+def fitting_share(largest: int) -> int:
+    """Replicates a device, as a power of two, from the bytes of the largest array that one of them makes."""
+    share = min(max(_CACHED_BYTES // largest, 64), _CPU_BYTES // largest) if on_cpu() else _ACCELERATOR_BYTES // largest
+    return 1 << max(share, 1).bit_length() - 1
 
 
 def lanes(kernel: Kernel, width: int) -> Kernel:

@@ -61,6 +61,11 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: (differentiable if on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES else plain)(*args)
 
 
+def sum_needs_library(values: jax.Array) -> bool:
+    """Whether a reduction of these values would keep a function from being one kernel."""
+    return on_cpu() and values.size >= LIBRARY_SIZE
+
+
 def quick_options() -> dict[str, Any]:
     """Settings that compile a large program sooner on a CPU. JAX 0.10 still has XLA's older, quicker emitters."""
     return (

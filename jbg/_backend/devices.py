@@ -24,6 +24,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def branches_cheaply() -> bool:
+    """Whether it pays to skip rare work. An accelerator would have to ask the host whether there is any."""
+    return on_cpu()
+
+
 def cores() -> list[Any]:
     """The devices that a batch is spread over: one a core after `use_all_cores`, unless it is spread already."""
     asked = on_cpu() and jax.config.values["jax_num_cpu_devices"] > 1 and jax.sharding.get_abstract_mesh().empty

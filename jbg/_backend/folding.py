@@ -30,6 +30,15 @@ def least(values: Array) -> Array:
     return fold(lesser, _itself, values)
 
 
+def running_sums(values: Array, short: bool) -> tuple[Array, Array]:
+    """The sum down to each row, and of those after it. The second, as a difference, could round to nothing."""
+    zero = jnp.zeros_like(values[0])
+    if not short or not on_cpu():
+        return lax.cumsum(values), jnp.concatenate([lax.cumsum(values, reverse=True)[1:], zero[None]])
+    whole, below = lax.scan(lambda total, row: (total + row, total), zero, values, reverse=True)
+    return whole - below, below
+
+
 def greater(left: Array, right: Array) -> Array:
     """`jnp.maximum` without its care for NaN, which makes it one instruction."""
     return jnp.where(left > right, left, right)

@@ -11,7 +11,7 @@ from jbg.deconvolution import noise, population
 from jbg.deconvolution.model import MODES, MOST_ORDER, WAVELET_MODE, Kind, Problem, State
 from jbg.deconvolution.sweep import Swept
 from jbg.inference import sliding
-from jbg.inference.window import Prior
+from jbg.inference.window import SpikePrior
 
 # The updates square the problem, so past this ratio of an event's energy to the noise, rounding would steer them.
 _MOST_SNR = {"float32": 1e6, "float64": 1e9}
@@ -42,7 +42,7 @@ def sweep(
         residual=arrays.pad(errors, taps - 1, taps - 1 + MOST_ORDER),
         weights=arrays.pad(precision, taps - 1, taps - 1 + MOST_ORDER),
         wavelet=noise.whitened_wavelet(state),
-        prior=Prior(jnp.log(events / gaps) - state.tuning.clutter, state.spike_var, greedy),
+        prior=SpikePrior(jnp.log(events / gaps) - state.tuning.clutter, state.spike_var, greedy),
     )
     present = swept.signal != 0
     return Swept(

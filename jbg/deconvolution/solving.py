@@ -99,7 +99,7 @@ def learn_wavelet(
     """Only estimate the wavelet, as `deconvolve` would with these arguments.
 
     Returns:
-        A `wavelet` and a `status` for each trace; with `shared`, the traces' axis has length 1. Pass the pair to
+        A `wavelet` and a `status` for each trace; with `shared`, the traces' axis has length 1. Pass the result to
         `deconvolve` as its `wavelet`, to apply it to these traces or to others.
     """
     key = checks.keys(key)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jbg._backend.compiling import single_kernel
-from jbg._backend.devices import on_cpu
+from jbg._backend.devices import branches_cheaply
 from jbg._backend.elementary import log
 from jbg._numerics import arrays
 from jbg._numerics.arrays import at
@@ -130,8 +130,7 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
             flipped = functools.partial(_flipped, jnp.where(gain > threshold, change, 0))
             state: tuple[Array, ...] = (covariance, mean, h, a, b, t)
             some = arrays.short_max((gain > threshold).astype(jnp.int32)) > 0
-            # Flips are rare, but an accelerator would have to ask the host whether there is one.
-            state = arrays.when(some, flipped, state) if on_cpu() else flipped(state)
+            state = arrays.when(some, flipped, state) if branches_cheaply() else flipped(state)
             covariance, mean, h, a, b, t = state
         here = rings.at_slot(slot, size).astype(t.dtype)
         variance = t + t * t * a

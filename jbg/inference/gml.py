@@ -16,7 +16,7 @@ from jbg._backend import batching
 from jbg._numerics import arrays
 from jbg.inference import gibbs, kalman, problem, sliding, sweeps
 from jbg.inference.problem import Observed
-from jbg.inference.window import Prior
+from jbg.inference.window import SpikePrior
 from jbg.model import Params, checked_params, log_prior, site_variances, with_ranks
 from jbg.status import failed
 
@@ -78,7 +78,7 @@ def _search(observed: Observed, spikes: Array, params: Params) -> Support:
         signal = jnp.where(spikes, mean(spikes), 0)
         residual = arrays.pad(trace - arrays.convolve(signal, wavelet), reach, reach)
         precision = arrays.pad(weights / (1 + params.background_var / unit / unit * jnp.sum(wavelet**2)), reach, reach)
-        prior = Prior(jnp.log(params.rate / (1 - params.rate)), params.spike_var / unit / unit, jnp.array(True))
+        prior = SpikePrior(jnp.log(params.rate / (1 - params.rate)), params.spike_var / unit / unit, jnp.array(True))
         possible = arrays.back_project(weights, wavelet**2) > 0
         return (
             sliding.sweep(jnp.zeros(2, jnp.uint32), step, signal, possible, residual, precision, wavelet, prior).signal

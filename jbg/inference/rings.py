@@ -11,8 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jbg._backend import batching
-from jbg._backend.compiling import LIBRARY_SIZE, single_kernel
-from jbg._backend.devices import on_cpu
+from jbg._backend.compiling import LIBRARY_SIZE, single_kernel, sum_needs_library
 from jbg._numerics import arrays
 
 _LANES = 32
@@ -76,6 +75,6 @@ def times(symmetric: Array, vector: Array) -> Array:
     vector = vector.reshape(symmetric.shape[1:])
     if vector.shape[1] == 1:
         return arrays.matmul(vector[:, 0], symmetric[..., 0])[:, None]
-    if on_cpu() and symmetric.size >= LIBRARY_SIZE and symmetric[..., 0].nbytes <= _MOST_LANE_BYTES:
-        return functools.reduce(operator.add, map(operator.mul, symmetric, vector))  # too large for a kernel's sum
+    if sum_needs_library(symmetric) and symmetric[..., 0].nbytes <= _MOST_LANE_BYTES:
+        return functools.reduce(operator.add, map(operator.mul, symmetric, vector))
     return jnp.sum(symmetric * vector[:, None], 0)

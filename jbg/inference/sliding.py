@@ -15,7 +15,7 @@ from jbg._backend import batching, streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
 from jbg.inference import window
-from jbg.inference.window import SITES, SLOTS, Design, Draws, Prior, Window
+from jbg.inference.window import SITES, SLOTS, Design, Draws, SpikePrior, Window
 
 
 class Swept(NamedTuple):
@@ -33,7 +33,7 @@ def sweep(
     residual: Array,
     weights: Array,
     wavelet: Array,
-    prior: Prior,
+    prior: SpikePrior,
 ) -> Swept:
     """Take every site through one window.
 
@@ -58,7 +58,9 @@ def sweep(
     return Swept(end.signal[SITES:][:sites], end.residual[SITES:][: len(residual)])
 
 
-def _phases(stride: int, sites: int, design: Design, prior: Prior, whole: Window, draws: Draws, first: Array) -> Swept:
+def _phases(
+    stride: int, sites: int, design: Design, prior: SpikePrior, whole: Window, draws: Draws, first: Array
+) -> Swept:
     span = len(design.by_sample)
     (phases, count, _) = draws.order.shape
 

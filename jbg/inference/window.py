@@ -22,7 +22,7 @@ _LAST = 1 << 30
 _GREEDY_SHARPNESS = 1e6
 
 
-class Prior(NamedTuple):
+class SpikePrior(NamedTuple):
     """`greedy` takes the best move and the mean amplitudes instead of drawing them."""
 
     log_odds: Array
@@ -85,7 +85,7 @@ def design_of(wavelet: Array) -> Design:
     return Design(by_site.T, by_site, by_site.T**2)
 
 
-def redraw(design: Design, prior: Prior, window: Window, draws: Draws) -> tuple[Array, Array]:
+def redraw(design: Design, prior: SpikePrior, window: Window, draws: Draws) -> tuple[Array, Array]:
     """New amplitudes for the window, and its new residual."""
 
     def lift(slot: Array, lifted: _Lifted) -> _Lifted:
@@ -113,7 +113,7 @@ def redraw(design: Design, prior: Prior, window: Window, draws: Draws) -> tuple[
     return _draw_amplitudes(design, prior, window, slots, lifted, draws.normal)
 
 
-def _visit_slots(design: Design, prior: Prior, window: Window, slots: _Slots, draws: Draws) -> _Slots:
+def _visit_slots(design: Design, prior: SpikePrior, window: Window, slots: _Slots, draws: Draws) -> _Slots:
     """Move each slot's spike once, in a random order."""
     order = (draws.order * (1 << 23)).astype(jnp.int32) * SLOTS + _slot_ids()
 
@@ -143,7 +143,7 @@ def _visit_slots(design: Design, prior: Prior, window: Window, slots: _Slots, dr
     return lax.while_loop(lambda now: now.turn < _LAST, visit, _Visits(slots, jnp.min(order), jnp.float32(0))).slots
 
 
-def _chances(prior: Prior, slots: _Slots, slot: Array) -> tuple[Array, Array]:
+def _chances(prior: SpikePrior, slots: _Slots, slot: Array) -> tuple[Array, Array]:
     """The relative posterior of the slot's spike at each site, and of the slot being empty."""
     without = _emptied(slots, slot)
     spread = 1 + prior.spike_var * jnp.maximum(without.energy, 0)
@@ -159,7 +159,7 @@ def _chances(prior: Prior, slots: _Slots, slot: Array) -> tuple[Array, Array]:
     return jnp.exp(sharpness * (gain - top).astype(jnp.float32)), free * jnp.exp(-sharpness * top.astype(jnp.float32))
 
 
-def _fill(design: Design, prior: Prior, window: Window, slots: _Slots, slot: Array, site: Array) -> _Slots:
+def _fill(design: Design, prior: SpikePrior, window: Window, slots: _Slots, slot: Array, site: Array) -> _Slots:
     """The rank-one update for a spike in an empty slot."""
     gram = arrays.matmul(_echo(design, window, site), design.by_sample)
     fresh = gram - arrays.matmul(arrays.take(gram, jnp.maximum(slots.site, 0)), slots.solved)[:SITES]
@@ -190,7 +190,7 @@ def _emptied(slots: _Slots, slot: Array) -> _Slots:
 
 
 def _draw_amplitudes(
-    design: Design, prior: Prior, window: Window, slots: _Slots, lifted: _Lifted, normal: Array
+    design: Design, prior: SpikePrior, window: Window, slots: _Slots, lifted: _Lifted, normal: Array
 ) -> tuple[Array, Array]:
     """Draw each amplitude given those before it."""
 

@@ -12,7 +12,6 @@ from jax import Array, lax
 
 from jbg._backend import folding
 from jbg._backend.compiling import single_kernel
-from jbg._backend.devices import on_cpu
 from jbg._backend.elementary import bits_of
 from jbg._numerics import arrays
 from jbg.mixture import bisection
@@ -36,22 +35,12 @@ def _by_sorting(least: int, values: Array) -> Split:
         counts = lax.broadcasted_iota(whole_numbers, (size, 1), 0) + 1
         return jnp.where(counts < size, excess_of(size, counts, size - counts, above, below), jnp.inf)
 
-    excess = excesses(*_running_sums(descending))
+    excess = excesses(*folding.running_sums(descending, short=len(descending) <= SHORT))
     lowest = folding.least(excess)
     row = folding.least(jnp.where(excess == lowest, lax.broadcasted_iota(whole_numbers, (size, 1), 0), size - 1))
     cutoff = jnp.take_along_axis(descending, row[None], 0, mode="promise_in_bounds")[0]
     some = (lowest < 0) if least == 0 else jnp.isfinite(lowest)
     return Split(jnp.where(some, row + 1, 0), jnp.where(some, cutoff, jnp.inf))
-
-
-def _running_sums(descending: Array) -> tuple[Array, Array]:
-    """The sum down to each entry, and of those after it. The second, as a difference, could round to nothing."""
-    if len(descending) > SHORT or not on_cpu():
-        return lax.cumsum(descending), arrays.pad(lax.cumsum(descending, reverse=True), -1, 1)
-
-    zero = jnp.zeros_like(descending[0])
-    whole, below = lax.scan(lambda total, row: (total + row, total), zero, descending, reverse=True)
-    return whole - below, below
 
 
 def _sorted(values: Array) -> Array:

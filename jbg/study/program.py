@@ -14,12 +14,8 @@ from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jbg._backend import batching, compiling, dispatch
-from jbg._backend.devices import mesh_of, on_cpu, shard
+from jbg._backend.devices import mesh_of, shard
 from jbg.study.summaries import by_path
-
-_CACHED_BYTES = 1 << 23  # the largest array of a chunk should stay in a CPU's cache
-_CPU_BYTES = 1 << 26
-_ACCELERATOR_BYTES = 1 << 29
 
 
 class Program:
@@ -133,5 +129,4 @@ def _fitting_share(traced: Any) -> int:
         value.aval for equation in compiling.equations(traced.jaxpr.jaxpr) for value in equation.outvars
     ]
     largest = max([32, *(value.size * value.dtype.itemsize for value in values if hasattr(value, "dtype"))])
-    share = min(max(_CACHED_BYTES // largest, 64), _CPU_BYTES // largest) if on_cpu() else _ACCELERATOR_BYTES // largest
-    return 1 << max(share, 1).bit_length() - 1
+    return batching.fitting_share(largest)

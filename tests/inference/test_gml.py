@@ -11,7 +11,7 @@ from jbg import mixture
 from jbg._backend import streams
 from jbg._numerics import arrays
 from jbg.inference import gml, sliding
-from jbg.inference.window import Prior
+from jbg.inference.window import SpikePrior
 from tests import oracles
 from tests.conftest import as_on
 
@@ -46,7 +46,7 @@ def test_local_search_ends_where_no_flip_or_swap_gains(x64, background_var):
 
 def window_chains(trace, weights, params, chains, sweeps=1500):
     reach = len(params.wavelet) - 1
-    prior = Prior(jnp.log(params.rate / (1 - params.rate)), jnp.float32(params.spike_var), jnp.array(False))
+    prior = SpikePrior(jnp.log(params.rate / (1 - params.rate)), jnp.float32(params.spike_var), jnp.array(False))
     wavelet, precision = jnp.array(params.wavelet), arrays.pad(jnp.array(weights / params.noise_var), reach, reach)
 
     def sweep(seed, signal, step):
