@@ -68,11 +68,14 @@ def sum_needs_library(values: jax.Array) -> bool:
 
 def quick_options() -> dict[str, Any]:
     """Settings that compile a large program sooner on a CPU. JAX 0.10 still has XLA's older, quicker emitters."""
-    return (
-        {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
-        if jax.__version_info__[:2] == (0, 10)
-        else {}
-    )
+    if jax.__version_info__[:2] != (0, 10):
+        return {}
+    return {
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_backend_optimization_level": 1,
+        # These go over nested loops again and again, and gain nothing here.
+        "xla_disable_hlo_passes": "while-loop-invariant-code-motion,simplify-while-loops",
+    }
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
