@@ -14,6 +14,7 @@ class Status(IntEnum):
     BOUNDARY = 2
     DISAGREEMENT = 3
     PRECISION_LIMITED = 4
+    POOR_FIT = 5
 
     NOT_FINITE = 10
     CONSTANT = 11
@@ -36,10 +37,14 @@ def failed(status: Any) -> Any:
 
 _MESSAGES = {
     Status.OK: "all is well",
-    Status.NO_SPIKES: "no evidence of spikes: noise alone explains the data",
+    Status.NO_SPIKES: "no evidence of spikes: noise, and any dense background, explain the data",
     Status.BOUNDARY: "the estimate lies on the edge of the parameter space",
     Status.DISAGREEMENT: "starts or chains disagree; raise the effort, or give more data",
     Status.PRECISION_LIMITED: "the noise variance was raised to what float32 resolves; use float64",
+    Status.POOR_FIT: (
+        "the model does not describe this trace; check a given wavelet's direction and sample rate, or let jbg "
+        "estimate one, with a longer wavelet length"
+    ),
     Status.NOT_FINITE: "the data hold values that are not finite",
     Status.CONSTANT: "the data are constant, so there is nothing to estimate",
     Status.TOO_FEW_SAMPLES: "too few samples are observed",

@@ -8,9 +8,16 @@ import jax
 import platformdirs
 import pytest
 
+from jbg._backend.compiling import quick_options
 from jbg._backend.devices import on_cpu
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_compilation_for_all_workers(tmp_path_factory, worker_id):
+    folder = tmp_path_factory.getbasetemp()
+    jax.config.update("jax_compilation_cache_dir", str((folder if worker_id == "master" else folder.parent) / "xla"))
 
 
 def pytest_configure(config):
@@ -19,6 +26,13 @@ def pytest_configure(config):
         patch.setattr(platformdirs, "user_cache_dir", lambda *_, **__: folder)
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             importlib.import_module("arviz")
+
+
+def quick_jit(function, **options):
+    """`jit` with the settings that `deconvolve` compiles itself with. Under XLA's own, its chain takes minutes."""
+    return jax.jit(
+        function, compiler_options=quick_options() if jax.devices()[0].platform == "cpu" else None, **options
+    )
 
 
 @contextmanager

@@ -34,15 +34,15 @@ def heavy(kernel: Kernel, options: tuple, footprint: int, only_compile: bool = F
             return None if only_compile else _batched(kernel, options, batching.chunk_width(footprint, 1))(keys, *args)
         args = jax.device_get((jax.random.key_data(keys), *args))
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), args)
-        compilation = _program(kernel, options, jax.random.key_impl(keys), shapes, jax.dtypes.canonicalize_dtype(float))
+        precise = jax.dtypes.canonicalize_dtype(float) == np.float64
+        compilation = _program(kernel, options, jax.random.key_impl(keys), shapes, precise)
         if only_compile:
             return None
         program = compilation.result()
         out = jax.tree.map(lambda leaf: _aligned((len(keys), *leaf.shape), leaf.dtype), program.out_info)
-        precise = jax.config.jax_enable_x64  # Each thread has its own setting.
 
         def fill(row: int) -> None:
-            with jax.enable_x64(precise):
+            with jax.enable_x64(precise):  # Each thread has its own setting.
                 result = program(*jax.tree.map(lambda leaf: leaf[row], args))
             for whole, part in zip(jax.tree.leaves(out), jax.tree.leaves(result), strict=True):
                 whole[row] = np.asarray(part)
@@ -58,6 +58,13 @@ def heavy(kernel: Kernel, options: tuple, footprint: int, only_compile: bool = F
     return run
 
 
+@functools.cache
+def quickly(function: Kernel, static: tuple[int, ...], nested: bool) -> Kernel:
+    """`jit` for a large program. Only one that is not `nested` in another can choose how it is compiled."""
+    options = compiling.quick_options() if on_cpu() and not nested else None
+    return jax.jit(function, static_argnums=static, compiler_options=options)
+
+
 def ahead(calls: Iterable[Item], count: int) -> Iterator[Item]:
     """The results of calls that run in the background, with `count` more started than have been given."""
     pending: deque[Item] = deque()
@@ -69,7 +76,7 @@ def ahead(calls: Iterable[Item], count: int) -> Iterator[Item]:
 
 
 @functools.lru_cache(64)
-def _program(kernel: Kernel, options: tuple, impl: Any, shapes: tuple, _precision: np.dtype) -> Future:
+def _program(kernel: Kernel, options: tuple, impl: Any, shapes: tuple, _precise: bool) -> Future:
     """The kernel for one replicate, on its way to being compiled."""
 
     def one(words: Array, *args: Any) -> Any:

@@ -135,7 +135,16 @@ def short_max(values: Array) -> Array:
 
 
 def moving_sum(values: Array, reach: int) -> Array:
-    """The sum of each entry and those within `reach` of it, by doubling, so without cancellation."""
+    """The sum of each entry of the first axis and those within `reach` of it, by doubling, so without cancellation."""
+    return _moving(jnp.add, values, reach)
+
+
+def moving_max(values: Array, reach: int) -> Array:
+    """The same for the maximum, or 0 if that is greater."""
+    return _moving(jnp.maximum, values, reach)
+
+
+def _moving(combine: Callable[[Array, Array], Array], values: Array, reach: int) -> Array:
     count = len(values)
     width = 2 * reach + 1
     run = pad(values, reach, reach)
@@ -143,10 +152,25 @@ def moving_sum(values: Array, reach: int) -> Array:
     taken = 0
     for bit in range(width.bit_length()):
         if width >> bit & 1:
-            total = total + run[taken : taken + count]
+            total = combine(total, run[taken : taken + count])
             taken = taken + (1 << bit)
-        run = run[: -(1 << bit)] + run[1 << bit :]
+        run = combine(run[: -(1 << bit)], run[1 << bit :])
     return total
+
+
+def leaky_sums(values: Array, factor: Array) -> Array:
+    """out[k] = values[k] + factor · out[k − 1], by doubling."""
+
+    def double(bit: Array, sums: Array) -> Array:
+        lag = 1 << bit
+        return sums + factor ** lag.astype(factor.dtype) * shift(sums, lag)
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32((len(values) - 1).bit_length()), double, values)
+
+
+def block_sums(values: Array, block: int) -> Array:
+    """The sum of each run of `block` entries in turn. The last may be short."""
+    return matmul(pad(values, 0, -len(values) % block).reshape(-1, block), jnp.ones(block, values.dtype))
 
 
 def lagged_products(long: Array, short: Array) -> Array:

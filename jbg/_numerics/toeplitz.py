@@ -20,8 +20,11 @@ def matrix(row: Array) -> Array:
     return arrays.sliding(jnp.concatenate([row[:0:-1], row]), len(row))[::-1]
 
 
-def solve(row: Array, right: Array) -> Array:
-    """Levinson's recursion. It takes O(L²), and unlike a Cholesky factor can be part of a single kernel."""
+def solve(row: Array, right: Array, count: Array | None = None) -> Array:
+    """Levinson's recursion. It takes O(L²), and unlike a Cholesky factor can be part of a single kernel.
+
+    With `count`, it solves only that many leading equations, and leaves the other unknowns 0.
+    """
     size = len(row)
     reversed_row = arrays.pad(row[::-1], 0, size)
 
@@ -35,4 +38,5 @@ def solve(row: Array, right: Array) -> Array:
         return _Levinson(backward, forward, known.solution + shortfall * backward)
 
     first = arrays.pad(1 / row[:1], 0, size - 1)
-    return lax.fori_loop(jnp.int32(1), jnp.int32(size), extend, _Levinson(first, first, right[0] * first)).solution
+    count = jnp.int32(size) if count is None else count
+    return lax.fori_loop(jnp.int32(1), count, extend, _Levinson(first, first, right[0] * first)).solution

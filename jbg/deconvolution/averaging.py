@@ -2,21 +2,20 @@
 
 from enum import IntEnum
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg import _outcomes
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
 from jbg.deconvolution import caution, chain, density, population, schedule, starts
 from jbg.deconvolution.chain import Wavelet
+from jbg.deconvolution.learning import Learned
 from jbg.deconvolution.model import Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
-from jbg.deconvolution.search import Learned
 from jbg.deconvolution.tally import Tally, tally
 from jbg.status import Status
 
@@ -25,7 +24,7 @@ class Start(IntEnum):
     PILOT = 0  # from no events. The pilot of greatest merit decides how the chains start.
     RETRIED = 1  # a pilot too, which is run only if the best so far is free
     FREED = 2  # and one from the best so far with its events set free
-    RETUNED = 3  # the best pilot goes on under its own cautions, which merge thickets, and sets them again
+    RETUNED = 3  # the best pilot goes on under its own repulsion, which merges thickets, and sets it again
     BEST = 4  # from where the best pilot ended
     AFRESH = 5  # from no events, but rigid or free, and white or coloured, as that pilot was
 
@@ -58,60 +57,73 @@ SCHEDULE = (
         _RIGID._replace(settling=1, white=0, draws=_DRAWS),
         _FREE._replace(settling=10, white=0, reluctance=0.0, draws=_DRAWS),
     ),
-    Row(Start.AFRESH, _RIGID._replace(draws=_DRAWS), _FREE._replace(draws=_DRAWS)),
+    Row(Start.AFRESH, _RIGID._replace(settling=12, draws=_DRAWS), _FREE._replace(draws=_DRAWS)),
 )
 # Under a smooth wavelet events slide, and the chain needs up to this many times more steps to follow them.
 _SMOOTH_EFFORT = 5
 _DECISIVE_ODDS = 10.0  # If the search found these log odds for one kind of trace, the other needs no pilot.
 _PROBING_REPULSION = 8.0  # A thicket hides the departures that it imitates, so retuning starts with at least this.
 _STUCK = 1.4  # times what chance does to a chain's evidence
-_DISAGREEMENT = 0.1  # the share of the signal's energy by which the chains' means may differ
 _SAME_PLACE = 2  # Where an event lies, within this many sites, is no disagreement.
 
 
 class Averaged(NamedTuple):
+    """`disagreement` is the energy of the signal in which the two chains' means differ."""
+
     mean: Tally
-    status: Array
+    spikeless: Array
+    disagreement: Array
+    evidence: Array
+
+
+class _Outcome(NamedTuple):
+    mean: Tally
+    evidence: Array
+    event_count: Array
 
 
 class _Pilot(NamedTuple):
-    """The best pilot so far. Its state has the cautions that it calls for."""
+    """The best pilot so far. Its state has the repulsion that it calls for."""
 
     state: State
     merit: Array
+    null_evidence: Array
     coloured: Array
 
 
 def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort: Array) -> Averaged:
     """Run the schedule. The learned wavelet has unit energy."""
     seed = streams.seed_of(key)
-    blank = chain.init(problem, learned.wavelet, rigid=True)
+    blank = chain.init(problem, learned.wavelet, rigid=True, decay=learned.decay)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(tally, problem, blank))
+    lowest = jnp.array(-jnp.inf, problem.trace.dtype)
 
-    def run(best: _Pilot, index: Array) -> tuple[_Pilot, Any]:
+    def run(best: _Pilot, index: Array) -> tuple[_Pilot, _Outcome]:
         row = schedule.row_of(SCHEDULE, index)
         stage = _stage(row, best, learned, effort)
+        outcome = _Outcome(nothing, evidence=lowest, event_count=jnp.zeros_like(lowest))
+        return arrays.when(stage.settling > 0, lambda _: attempt(best, index, row, stage), (best, outcome))
+
+    def attempt(best: _Pilot, index: Array, row: Row, stage: Stage) -> tuple[_Pilot, _Outcome]:
         start = _first_state(row, stage, best, blank)
         end, total = schedule.run(
             rules, Wavelet.HOLD, problem, streams.fold_in(seed, index), start, stage, _added, nothing
         )
         mean = jax.tree.map(lambda values: values / jnp.maximum(stage.draws, 1).astype(values.dtype), total)
         evidence = single_kernel(partial(density.log_evidence, rules))(problem, end)
-        ended = _Pilot(
-            state=single_kernel(caution.cautious)(problem, end),
-            merit=density.merit(evidence, end),
-            coloured=jnp.where(row.start <= Start.RETRIED, stage.white == 0, best.coloured),
-        )
-        wins = jnp.where(row.start <= Start.FREED, ended.merit > best.merit, row.start == Start.RETUNED)
+        best = best._replace(null_evidence=jnp.where(stage.events, best.null_evidence, evidence))
+        merit = density.merit(evidence, best.null_evidence, end)
+        wins = jnp.where(row.start <= Start.FREED, merit > best.merit, row.start == Start.RETUNED)
         # Free events that keep to the grid have only mended a spot where the rigid ones were stuck.
         wins &= ~(best.state.rigid & ~end.rigid & jnp.isfinite(best.merit) & population.keep_to_grid(end))
-        return arrays.select(wins & stage.events & (stage.settling > 0), ended, best), (
-            mean,
-            evidence,
-            jnp.sum(end.counts),
-        )
 
-    none = _Pilot(blank, merit=jnp.array(-jnp.inf, problem.trace.dtype), coloured=learned.coloured)
+        def ended(best: _Pilot) -> _Pilot:
+            coloured = jnp.where(row.start <= Start.RETRIED, stage.white == 0, best.coloured)
+            return best._replace(state=single_kernel(caution.cautious)(end), merit=merit, coloured=coloured)
+
+        return arrays.when(wins & stage.events, ended, best), _Outcome(mean, evidence, jnp.sum(end.counts))
+
+    none = _Pilot(blank, merit=lowest, null_evidence=lowest, coloured=learned.coloured)
     _, (means, evidence, counts) = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
     return _verdict(means, evidence, counts, learned.status)
 
@@ -136,11 +148,8 @@ def _stage(row: Row, best: _Pilot, learned: Learned, effort: Array) -> Stage:
 
 
 def _first_state(row: Row, stage: Stage, best: _Pilot, blank: State) -> State:
-    cautions = best.state.tuning
-    cautious = blank.tuning._replace(repulsion=cautions.repulsion, clutter=cautions.clutter)
-    fresh = blank._replace(
-        rigid=stage.rigid, tuning=arrays.select(jnp.equal(row.start, Start.AFRESH), cautious, blank.tuning)
-    )
+    repulsion = jnp.where(jnp.equal(row.start, Start.AFRESH), best.state.tuning.repulsion, 0)
+    fresh = blank._replace(rigid=stage.rigid, tuning=blank.tuning._replace(repulsion=repulsion))
     state = arrays.select(jnp.equal(row.start, Start.BEST) | (row.start == Start.RETUNED), best.state, fresh)
     probing = jnp.maximum(state.tuning.repulsion, _PROBING_REPULSION * (row.start == Start.RETUNED))
     state = state._replace(tuning=state.tuning._replace(repulsion=probing))
@@ -158,9 +167,12 @@ def _verdict(means: Tally, evidence: Array, counts: Array, search_status: Array)
     evident = jnp.max(evidence[1:]) > evidence[0] + density.LEAST_EVIDENCE
     spikeless = (search_status == Status.NO_SPIKES) | ~evident
     gap = arrays.moving_sum(means.signal[-1] - means.signal[-2], _SAME_PLACE)
-    apart = jnp.sum(gap**2) > _DISAGREEMENT * (2 * _SAME_PLACE + 1) * jnp.sum(mean.signal_square)
-    status = _outcomes.first_status((spikeless, Status.NO_SPIKES), (apart, Status.DISAGREEMENT))
-    return Averaged(arrays.select(spikeless, null, mean), status)
+    return Averaged(
+        mean=arrays.select(spikeless, null, mean),
+        spikeless=spikeless,
+        disagreement=jnp.sum(gap**2) / (2 * _SAME_PLACE + 1),
+        evidence=jnp.where(spikeless, evidence[0], jnp.max(evidence[-2:])),
+    )
 
 
 def _added(problem: Problem, total: Tally, _: Array, state: State) -> Tally:

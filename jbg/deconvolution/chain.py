@@ -12,11 +12,43 @@ from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._backend.listing import Listing, listing
 from jbg._numerics import arrays, gamma
-from jbg.deconvolution import baseline, echoes, grid, levels, model, noise, population, sweep, wavelet
-from jbg.deconvolution.model import MOST_ORDER, Baseline, Event, Kind, Noise, Problem, Rules, State, Tuning
+from jbg.deconvolution import (
+    baseline,
+    colour,
+    echoes,
+    grid,
+    levels,
+    model,
+    noise,
+    population,
+    repairs,
+    sweep,
+    transients,
+    tuning,
+    wavelet,
+)
+from jbg.deconvolution.model import (
+    MOST_ORDER,
+    Baseline,
+    Event,
+    Kind,
+    KnownColour,
+    Noise,
+    Problem,
+    Repairs,
+    Rules,
+    Samples,
+    State,
+    Tuning,
+)
+from jbg.deconvolution.repairs import Repaired
 from jbg.deconvolution.sweep import Swept
 from jbg.estimation.bayesian import Priors
-from jbg.inference.problem import Observed
+
+_WAVELET_STREAM, _REPAIR_STREAM = range(2)
+_RELUCTANT_RISE = (
+    0.08  # of the noise that a burst or a wild sample must pass, for each unit of reluctance: births go first
+)
 
 
 class Wavelet(Enum):
@@ -42,15 +74,19 @@ class Control(NamedTuple):
         cooling: The factor by which the events' signal-to-noise ratio may grow.
         reluctance: What is added to the repulsion of free events.
         drifts: Whether a new baseline may drift.
-        baseline, colour, levels, events, wavelet: Whether to update that part.
+        wild: Whether a sample may turn wild.
+        baseline, colour, changes, repairs, levels, events, wavelet: Whether to update that part.
     """
 
     phase: Any = Phase.SAMPLE
     cooling: Any = 1.0
     reluctance: Any = 0.0
     drifts: Any = True
+    wild: Any = True
     baseline: Any = True
     colour: Any = True
+    changes: Any = True
+    repairs: Any = True
     levels: Any = True
     events: Any = True
     wavelet: Any = True
@@ -71,24 +107,32 @@ class _Dice(NamedTuple):
     spike_var: Array
 
 
-def problem_of(observed: Observed, taps: int, priors: Priors) -> Problem:
+def problem_of(samples: Samples, taps: int, priors: Priors, known: KnownColour) -> Problem:
     """The problem of cleaned rows, for a wavelet of this length."""
-    trace, seen = observed
+    trace, seen = samples.trace, samples.seen
     possible = arrays.back_project(seen.ravel(), jnp.ones(taps, trace.dtype)) > 0
     peak_power = jnp.max(trace**2)
+    count = jnp.sum(seen)
+    least_noise_var = jnp.maximum(model.LEAST_NOISE * peak_power, jnp.sum(samples.rounding_var) / count)
+    known_var = jnp.exp(jnp.sum(arrays.times_log(seen, samples.known_var)) / count)
     return Problem(
         trace=trace,
         seen=seen,
+        recorded=samples.recorded.ravel(),
+        suspect=samples.suspect.ravel() > 0,
+        rail=samples.rail.ravel(),
         possible=possible,
-        sample_count=jnp.sum(seen),
+        sample_count=count,
         site_count=jnp.sum(possible, dtype=trace.dtype),
         peak_power=peak_power,
         priors=jax.tree.map(lambda value: jnp.asarray(value, trace.dtype), priors),
-        least_noise_var=model.LEAST_NOISE * peak_power,
+        least_noise_var=least_noise_var,
+        known_var=jnp.where(known_var > 0, jnp.maximum(known_var, least_noise_var), 0),
+        known=known,
     )
 
 
-def init(problem: Problem, taps: Array, rigid: Array | bool) -> State:
+def init(problem: Problem, taps: Array, rigid: Array | bool, decay: Array | float = 0.0) -> State:
     """No events, and all of the trace white noise. `taps` is a wavelet of unit energy."""
     rows, length = problem.trace.shape
     sites = len(problem.possible)
@@ -102,12 +146,16 @@ def init(problem: Problem, taps: Array, rigid: Array | bool) -> State:
         rigid=jnp.asarray(rigid),
         events=Event(indices, at_sites, at_sites, indices, jnp.zeros((sites, model.MODES), dtype)),
         spike_var=model.LEAST_SNR * power,
+        alike=jnp.array(False),
         wavelet=taps,
-        shapes=echoes.shapes_of(taps, echoes.geometry_of(taps)),
+        transient=transients.none(dtype),
+        free_taps=jnp.int32(len(taps)),
+        shapes=echoes.shapes_of(taps, echoes.geometry_of(taps, zero + decay), zero + decay),
         noise=Noise(
             whitener=jnp.eye(MOST_ORDER + 1, dtype=dtype)[0],
-            order=jnp.int32(0),
+            colour=jnp.int32(0),
             variance=power,
+            excess=zero + 1,
             levels=jnp.zeros(levels.block_count(len(seen)), jnp.int32),
             log_volume=zero,
             weights=seen,
@@ -118,11 +166,16 @@ def init(problem: Problem, taps: Array, rigid: Array | bool) -> State:
             log_volume=zero,
             tangents=jnp.zeros((2, len(seen)), dtype),
         ),
+        repairs=Repairs(values=problem.trace.ravel(), wild=problem.suspect),
         tuning=Tuning(
             weights=seen,
             least_spike_var=model.LEAST_SNR * power,
             repulsion=zero,
-            clutter=zero,
+            regimes=jnp.ones_like(seen),
+            regime_cost=zero,
+            jumps=jnp.zeros_like(seen),
+            jump_cost=zero,
+            background_wavelet=taps,
             hot_var=power,
             snr=zero + model.LEAST_SNR,
             rate=zero,
@@ -141,14 +194,13 @@ def freed(state: State) -> State:
         rigid=jnp.array(False),
         events=state.events._replace(kind=kinds),
         counts=jnp.sum(state.counts) * population.counted(jnp.int32(Kind.TIMED), state.counts.dtype),
-        tuning=state.tuning._replace(clutter=jnp.zeros_like(state.spike_var)),
     )
 
 
 def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: State, control: Control) -> State:
     """Update each part of the state in turn: the baseline, the noise, the events, their sizes and the wavelet."""
     dice = _roll(seed, state)
-    state, errors = single_kernel(_update_noise)(problem, state, control, dice)
+    state, errors = single_kernel(_update_noise)(problem, state, control, dice, seed)
 
     def update_events(state: State) -> State:
         state, left = _update_events(rules, problem, state, errors, seed, control, dice)
@@ -156,7 +208,7 @@ def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: Stat
             shrinks = control.phase == Phase.ANNEAL
             state = arrays.when(control.wavelet, lambda state: wavelet.improve(state, left, shrinks), state)
         if mode == Wavelet.DRAW:
-            key = jax.random.wrap_key_data(streams.fold_in(seed, 0), impl="threefry2x32")
+            key = jax.random.wrap_key_data(streams.fold_in(seed, _WAVELET_STREAM), impl="threefry2x32")
             state = arrays.when(control.wavelet, lambda state: wavelet.draw(problem, state, left, key), state)
         return state._replace(echoes=single_kernel(echoes.synthesise)(state, state.shapes))
 
@@ -179,15 +231,18 @@ def _roll(seed: Array, state: State) -> _Dice:
     return _Dice(**streams.named_draws(seed, 0, uniforms, normals, knots.dtype))
 
 
-def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice) -> tuple[State, Array]:
-    """The state with a new baseline, noise and tuning; and its innovations."""
+def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice, seed: Array) -> tuple[State, Array]:
+    """The state with a new baseline, repairs, noise and tuning; and its innovations."""
     anneals = control.phase != Phase.SAMPLE
     greedy = control.phase == Phase.CLIMB
+    surveys = anneals & control.changes
+    tolerance = 1 + control.reluctance * _RELUCTANT_RISE
 
     def recolour(_: Noise) -> Noise:
-        return noise.draw_colour(problem, state, dice.order, dice.colour, anneals, greedy)
+        return colour.draw(problem, state, dice.order, dice.colour, anneals, greedy)
 
     state = state._replace(noise=arrays.when(control.colour, recolour, state.noise))
+    state = state._replace(tuning=tuning.with_jumps(problem, state, surveys))
 
     def redraw_baseline(_: Baseline) -> Baseline:
         whitener = state.noise.whitener
@@ -200,43 +255,24 @@ def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice)
     errors = noise.innovations(problem, state)
 
     def relevel(_: Array) -> Array:
-        return levels.draw(problem, state, errors, dice.parity, dice.levels, greedy, control.reluctance)
+        return levels.draw(state, errors, dice.parity, dice.levels, greedy, tolerance)
 
     new_levels = arrays.when(control.levels & ~state.rigid, relevel, state.noise.levels)
-    tuning = arrays.when(anneals, lambda _: _reweighted(problem, state, errors), state.tuning)
-    state = state._replace(
-        tuning=tuning, noise=state.noise._replace(levels=new_levels, weights=levels.weights(tuning.weights, new_levels))
-    )
-    state = state._replace(
-        noise=state.noise._replace(
-            variance=noise.draw_variance(
-                problem, state, errors, dice.gamma_uniform[0], dice.gamma_normal[0], anneals, greedy
-            )
+    tuned = arrays.when(anneals, lambda _: tuning.reweighted(problem, state, errors, surveys), state.tuning)
+    weights = levels.weights(tuned.weights, new_levels)
+    state = state._replace(tuning=tuned, noise=state.noise._replace(levels=new_levels, weights=weights))
+
+    def repair(_: Repaired) -> Repaired:
+        stream = streams.fold_in(seed, _REPAIR_STREAM)
+        return repairs.draw(
+            problem, state, errors, stream, anneals, greedy, jnp.where(control.wild, tolerance, jnp.inf)
         )
-    )
-    tuning = arrays.when(anneals, lambda _: _cooled(problem, state, control.cooling), state.tuning)
-    return state._replace(tuning=tuning, spike_var=jnp.maximum(state.spike_var, tuning.least_spike_var)), errors
 
-
-def _reweighted(problem: Problem, state: State, errors: Array) -> Tuning:
-    return state.tuning._replace(weights=noise.weights_for(problem, state, errors))
-
-
-def _cooled(problem: Problem, state: State, cooling: Array) -> Tuning:
-    whitened = noise.whitened_wavelet(state)
-    amplitudes = population.amplitudes(state)
-    gain = arrays.matmul(whitened, whitened)
-    least_spike_var = model.LEAST_SNR * state.noise.variance / gain
-    mean_square = arrays.matmul(amplitudes, amplitudes) / jnp.maximum(jnp.sum(state.counts), 1)
-    energy = gain * jnp.maximum(mean_square, least_spike_var)
-    snr = jnp.minimum(energy / state.noise.variance, state.tuning.snr * cooling)
-    return state.tuning._replace(
-        least_spike_var=least_spike_var,
-        hot_var=jnp.where(snr < energy / state.noise.variance, energy / snr, 0),
-        snr=snr,
-        rate=population.mean_rate(problem, state),
-        loose_share=population.kind_shares(state.counts, state.rigid)[Kind.LOOSE],
-    )
+    repaired, errors = arrays.when(control.repairs, repair, Repaired(state.repairs, errors))
+    variance = noise.draw_variance(problem, state, errors, dice.gamma_uniform[0], dice.gamma_normal[0], anneals, greedy)
+    state = state._replace(repairs=repaired, noise=state.noise._replace(variance=variance))
+    tuned = arrays.when(anneals, lambda _: tuning.cooled(problem, state, control.cooling), state.tuning)
+    return state._replace(tuning=tuned, spike_var=jnp.maximum(state.spike_var, tuned.least_spike_var)), errors
 
 
 def _update_events(
@@ -254,7 +290,7 @@ def _update_events(
 
     swept = Swept(state.events, state.counts, errors)
     if rules == Rules():
-        plain = state.rigid & (sweep.stride_of(state) == 1) & grid.resolves(state)
+        plain = state.rigid & (sweep.stride_of(state) == 1) & (state.shapes.decay == 0) & grid.resolves(state)
         events, counts, errors = arrays.when(~plain, general, arrays.when(plain, on_grid, swept))
     else:
         events, counts, errors = general(swept)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln
 
-from jbg._numerics import arrays, regression
-from jbg.deconvolution import echoes, levels, model, noise, population, window
+from jbg._numerics import arrays, regression, toeplitz
+from jbg.deconvolution import colour, echoes, levels, model, noise, population, repairs, window
 from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
 SAME_EVIDENCE = 3.0  # Runs that end this close have found the same thing.
@@ -19,8 +19,12 @@ LEAST_EVIDENCE = 5.0  # by which events must beat the null model
 # What an explanation must gain for each event. A rigid one pays less, as its normal prior keeps more faint events,
 # but starts behind: with few events, chance alone can put them near the grid.
 _EVENT_COST = 2.0
+_EVENT_ENTROPY = 0.5  # about what Laplace's method misses of a faint event: the other places that it could have
+_MOST_FORFEIT = 0.5  # of the gain over the null model, or many faint events would lose to none
 _RIGID_SHARE = 0.8
 _RIGID_COST = 2.0
+_LONG_ORDER = 31
+_RIDGE = 1e-4  # keeps its equations positive definite in float32
 
 
 def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
@@ -32,10 +36,13 @@ def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
         + echoes.over_events(state, lambda _, event, total: total + _log_event_prior(rules, state, event), _zero(state))
         + population.log_variance_prior(state.spike_var, priors.spike_var, 0)
         + population.log_variance_prior(state.noise.variance, priors.noise_var, problem.least_noise_var)
-        + noise.log_order_prior(state.noise.order.astype(state.spike_var.dtype))
-        - jnp.sum(state.noise.whitener[1:] ** 2) / 2
+        + arrays.at(colour.log_prior(problem), state.noise.colour)
+        - jnp.where(state.noise.colour < colour.ORDERS, jnp.sum(state.noise.whitener[1:] ** 2) / 2, 0)
         + jnp.where(state.rigid, 0, levels.log_prior(state.noise.levels, state.spike_var.dtype))
-        - state.tuning.clutter * jnp.sum(state.counts)
+        + repairs.log_prior(problem, state)
+        + population.log_alike_prior(state.alike)
+        - state.tuning.regime_cost
+        - state.tuning.jump_cost
         - _repulsion(rules, state)
         + _log_baseline_prior(problem, state)
     )
@@ -44,16 +51,17 @@ def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
 def log_likelihood(problem: Problem, state: State) -> Array:
     precision = state.noise.weights / state.noise.variance
     squares = precision * noise.innovations(problem, state) ** 2
-    return jnp.sum(arrays.times_log(problem.seen.ravel(), precision / math.tau) - squares) / 2
+    return jnp.sum(arrays.times_log(noise.counted(state), precision / math.tau) - squares) / 2
 
 
 def log_evidence(rules: Rules, problem: Problem, state: State) -> Array:
     """ln p(trace, the events' sites and kinds | wavelet), by Laplace's method about a state at a local maximum.
 
-    Each event's volume is taken as if it stood alone, which errs against events that overlap.
+    Each event's volume is taken as if it stood alone, which errs against events that overlap. Colour that the
+    whitener is too short for is allowed for, or a haze of events would be evident as a longer one.
     """
-    medium = window.medium_of(state)
     samples = echoes.span(len(state.wavelet)) + model.MOST_ORDER
+    medium = window.medium_of(state, samples)
     workspace = regression.workspace(samples, model.MODES, state.spike_var.dtype)
     empty = regression.start(workspace, jnp.zeros(samples, workspace.dtype))
     # The slopes carry the uncertainty of the time and the stretch, so these can vary as far as the slopes reach.
@@ -62,26 +70,40 @@ def log_evidence(rules: Rules, problem: Problem, state: State) -> Array:
     log_stretch_width = jnp.log(reach / state.shapes.geometry.stretch_gain)
 
     def add_volume(site: Array, event: Event, total: Array) -> Array:
-        total += window.add_event(
-            window.cut(medium, site, samples), empty, window.Placed(jnp.int32(0), event)
-        ).log_volume
+        total += window.add_event(window.cut(medium, site), empty, window.Placed(jnp.int32(0), event)).log_volume
         return total + (event.kind >= Kind.TIMED) * log_delay_width + (event.kind >= Kind.STRETCHED) * log_stretch_width
 
     volume = echoes.over_events(state, add_volume, state.noise.log_volume + state.baseline.log_volume)
-    return log_joint(rules, problem, state) + volume
+    return (
+        log_joint(rules, problem, state) + volume + repairs.log_volume(problem, state) + _missed_colour(problem, state)
+    )
 
 
-def merit(log_evidence: Array, state: State) -> Array:
+def merit(log_evidence: Array, null_evidence: Array | float, state: State) -> Array:
     """What ranks explanations. Laplace's method leaves out the shapes that a free event could also have had, and a
     thicket of rigid events can imitate any shape, so between near equals the one with fewer events wins.
     """
-    cost = _EVENT_COST * jnp.sum(state.counts)
-    return log_evidence - jnp.where(state.rigid, _RIGID_COST + _RIGID_SHARE * cost, cost)
+    count = jnp.sum(state.counts)
+    hoped = log_evidence + _EVENT_ENTROPY * count
+    cost = (_EVENT_ENTROPY + _EVENT_COST * jnp.where(state.rigid, _RIGID_SHARE, 1)) * count
+    return hoped - jnp.clip(_MOST_FORFEIT * (hoped - null_evidence), 0, cost) - _RIGID_COST * state.rigid
 
 
 def chance_spread(event_count: Array) -> Array:
     """How far chance moves the evidence between runs that find the same explanation."""
     return SAME_EVIDENCE * jnp.sqrt(1.0 + event_count)
+
+
+def _missed_colour(problem: Problem, state: State) -> Array:
+    """What a long autoregression of the innovations would gain, less Schwarz's price for it; or else 0."""
+    scaled = jnp.sqrt(state.noise.weights) * noise.innovations(problem, state)
+    lags = arrays.lagged_products(arrays.pad(scaled, 0, _LONG_ORDER), scaled)
+    first = jnp.eye(len(lags), dtype=lags.dtype)[0]
+    # Nothing is gained below the least noise.
+    lags += first * (_RIDGE * lags[0] + problem.sample_count * problem.least_noise_var)
+    reduction = toeplitz.solve(lags / lags[0], first)[0]
+    gain = problem.sample_count * jnp.log(reduction) - _LONG_ORDER * jnp.log(problem.sample_count)
+    return jnp.maximum(gain, 0) / 2
 
 
 def _repulsion(rules: Rules, state: State) -> Array:
@@ -119,7 +141,7 @@ def _log_event_prior(rules: Rules, state: State, event: Event) -> Array:
     total = arrays.at(population.log_size_weights(state.rigid, standardised.dtype), event.size)
     total += jnp.where(event.kind >= Kind.STRETCHED, population.log_stretch_prior(event.stretch), 0)
     total -= (event.kind >= Kind.LOOSE) * math.log(len(model.LOOSENESS))
-    total += population.log_amplitude_factor(rules, state.rigid, standardised[model.WAVELET_MODE])
+    total += population.log_amplitude_factor(rules, state.rigid, state.alike, standardised[model.WAVELET_MODE])
     return total - jnp.sum(standardised**2) / 2
 
 

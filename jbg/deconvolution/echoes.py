@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
-from jbg.deconvolution import model
+from jbg.deconvolution import model, tails
 from jbg.deconvolution.model import Event, Geometry, Shapes, State
 
 # The wavelet is tabulated this finely by a Kaiser-windowed sinc, and read off linearly. Up to a quarter of a cycle a
@@ -20,6 +20,8 @@ _SINC_REACH = 8
 _KAISER_BETA = 8.0
 _CLOUD_DURATIONS = 1.2  # the cloud's width, in the wavelet's root-mean-square durations
 _MOST_CLOUD_TURN = 1.5  # radians between its copies: any more, and they would miss part of the band
+_FOOT = 0.1  # of the peak
+_LEAST_SKEW = 2.5  # A decay stays above its foot for this many times as long as it took to rise.
 
 Carry = TypeVar("Carry")
 
@@ -37,25 +39,46 @@ def span(taps: int) -> int:
     return taps + 2 * margin(taps)
 
 
-def geometry_of(wavelet: Array) -> Geometry:
+def geometry_of(wavelet: Array, decay: Array) -> Geometry:
     """The scales of a wavelet of unit energy."""
     peak = jnp.argmax(jnp.abs(wavelet)).astype(wavelet.dtype)
     taps = jnp.arange(len(wavelet), dtype=wavelet.dtype)
-    steps = jnp.diff(arrays.pad(wavelet, 1, 1))
+    steps = jnp.diff(arrays.pad(tails.extended(wavelet, decay, 1), 1, 0))
     step_times = arrays.pad(taps + 1, 1, 0) - 0.5 - peak
-    frequency = 2 * jnp.arcsin(jnp.minimum(jnp.linalg.norm(steps) / 2, 1))
-    centre = jnp.sum(taps * wavelet**2)
-    duration = jnp.sqrt(jnp.sum((taps - centre) ** 2 * wavelet**2) + 1 / 12)
+    # Decays all look alike, so what sets an echo apart from its neighbours is the pulse that drives its decay.
+    pole = jnp.where(decay > 0, decay, _pole(wavelet))
+    pulse = wavelet - pole * arrays.pad(wavelet, 1, -1)
+    pulse /= jnp.linalg.norm(pulse)
+    sharpness = _frequency(jnp.diff(arrays.pad(pulse, 1, 1)))
+    centre = jnp.sum(taps * pulse**2)
+    duration = jnp.sqrt(jnp.sum((taps - centre) ** 2 * pulse**2) + 1 / 12)
     return Geometry(
         peak=peak,
-        frequency=frequency,
+        frequency=_frequency(steps),
+        pole=pole,
+        sharpness=sharpness,
+        duration=duration,
         stretch_gain=jnp.linalg.norm(step_times * steps),
-        spacing=jnp.minimum(_CLOUD_DURATIONS * duration / model.CLOUD_WIDTH, _MOST_CLOUD_TURN / frequency),
+        spacing=jnp.minimum(_CLOUD_DURATIONS * duration / model.CLOUD_WIDTH, _MOST_CLOUD_TURN / sharpness),
     )
 
 
-def shapes_of(wavelet: Array, geometry: Geometry) -> Shapes:
-    return Shapes(single_kernel(_tabulate)(wavelet), geometry)
+def _pole(wavelet: Array) -> Array:
+    """The decay of a wavelet that keeps its sign, and falls far more slowly than it rises. For any other, 0."""
+    peak = jnp.argmax(jnp.abs(wavelet))
+    shape = wavelet / arrays.at(wavelet, peak)
+    falling = jnp.sum((shape > _FOOT) & (jnp.arange(len(shape)) > peak), dtype=shape.dtype)
+    rising = jnp.sum(shape > _FOOT, dtype=shape.dtype) - falling
+    decays = (jnp.min(shape) > -_FOOT) & (falling >= _LEAST_SKEW * rising)
+    return jnp.where(decays, _FOOT ** (1 / (falling + 1)), 0)
+
+
+def _frequency(steps: Array) -> Array:
+    return 2 * jnp.arcsin(jnp.minimum(jnp.linalg.norm(steps) / 2, 1))
+
+
+def shapes_of(wavelet: Array, geometry: Geometry, decay: Array) -> Shapes:
+    return Shapes(single_kernel(_tabulate)(wavelet, decay, geometry.pole > 0), geometry, decay)
 
 
 def mode(shapes: Shapes, event: Event, index: Array | int) -> Array:
@@ -68,7 +91,10 @@ def mode(shapes: Shapes, event: Event, index: Array | int) -> Array:
     age -= jnp.where(in_cloud, place * geometry.spacing, 0)
 
     length = shapes.tables.shape[1]
-    position = jnp.clip((age + geometry.peak + _SINC_REACH) * _PHASES, 0, length - 2)
+    wanted = (age + geometry.peak + _SINC_REACH) * _PHASES
+    position = jnp.clip(wanted, 0, length - 2)
+    log_decay = jnp.log(jnp.maximum(shapes.decay, jnp.finfo(age.dtype).eps))
+    fading = jnp.exp(jnp.maximum(wanted - position, 0) * (log_decay / _PHASES))
     entry = position.astype(jnp.int32)
     turned = (index == model.PHASE_MODE) | (index == model.ATTENUATION_MODE)
     flat_entry = entry + jnp.where(turned, length, 0).astype(jnp.int32)
@@ -78,7 +104,7 @@ def mode(shapes: Shapes, event: Event, index: Array | int) -> Array:
     slope = (
         -_PHASES * rise * jnp.where(index == model.STRETCH_MODE, age / geometry.stretch_gain, 1 / geometry.frequency)
     )
-    return jnp.where(in_cloud | (index == model.WAVELET_MODE) | (index == model.PHASE_MODE), value, slope)
+    return fading * jnp.where(in_cloud | (index == model.WAVELET_MODE) | (index == model.PHASE_MODE), value, slope)
 
 
 def mode_count(kind: Array) -> Array:
@@ -119,23 +145,30 @@ def by_span(samples: Array, taps: int, extra: int = 0) -> Array:
 def synthesise(state: State, shapes: Shapes) -> Array:
     """The sum of the state's echoes, had they these shapes, at each sample from `MOST_ORDER` before the first."""
 
-    def add_echo(site: Array, event: Event, total: Array) -> Array:
-        return arrays.add_at(total, site, echo(shapes, event))
+    def add_echo(site: Array, event: Event, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+        shape = echo(shapes, event)
+        return arrays.add_at(totals[0], site, shape), arrays.add_at(totals[1], site + len(shape), shape[-1:])
 
     taps = len(state.wavelet)
-    total = over_events(state, add_echo, by_span(jnp.zeros_like(state.noise.weights), taps))
+    blank = by_span(jnp.zeros_like(state.noise.weights), taps, 1)
+    spans, ends = over_events(state, add_echo, (blank, blank))
+    total = spans + shapes.decay * tails.accumulated(ends, shapes.decay)
     return total[taps - 1 + margin(taps) - model.MOST_ORDER :][: len(state.echoes)]
 
 
-def _tabulate(wavelet: Array) -> Array:
-    """The wavelet and its Hilbert transform, from `_SINC_REACH` samples before the first tap. Both end in zeros."""
+def _tabulate(wavelet: Array, decay: Array, kinked: Array) -> Array:
+    """The wavelet and its Hilbert transform, from `_SINC_REACH` samples before the first tap."""
     taps = len(wavelet)
     lags = np.arange(taps - 1, -taps, -1)
     hilbert = np.where(lags % 2, 2 / np.pi / np.where(lags, lags, 1), 0)
-    rows = jnp.stack([wavelet, arrays.correlate(jnp.asarray(hilbert, wavelet.dtype), wavelet)[::-1]])
+    turned = arrays.correlate(jnp.asarray(hilbert, wavelet.dtype), wavelet)[::-1]
+    after = 2 * _SINC_REACH + 1
+    rows = jnp.stack([tails.extended(wavelet, decay, after), arrays.pad(turned, 0, after)])
 
     distances = np.arange(1 - _SINC_REACH, _SINC_REACH + 1)[:, None] - np.arange(_PHASES) / _PHASES
     kernels = np.sinc(distances) * np.i0(_KAISER_BETA * np.sqrt(1 - (distances / _SINC_REACH) ** 2))
     kernels = np.round(kernels / kernels.sum(0), 12)
-    padded = arrays.pad(rows, 2 * _SINC_REACH - 1, 2 * _SINC_REACH + 1, axis=1)
-    return arrays.correlate(padded[..., None], jnp.asarray(kernels[None], wavelet.dtype), axis=1).reshape(2, -1)
+    # A response that decays starts with a kink, at which a sinc would ring. Straight lines fit a rise and a decay.
+    chosen = jnp.where(kinked, np.maximum(1 - np.abs(distances), 0), kernels).astype(wavelet.dtype)
+    padded = arrays.pad(rows, 2 * _SINC_REACH - 1, 0, axis=1)
+    return arrays.correlate(padded[..., None], chosen[None], axis=1).reshape(2, -1)

@@ -7,9 +7,9 @@ from jax import Array
 
 from jbg._numerics import arrays
 from jbg.deconvolution import echoes
-from jbg.deconvolution.model import MOST_ORDER
-from jbg.inference.problem import Observed
+from jbg.deconvolution.model import MOST_ORDER, Samples
 
+_PIECES = 12
 _MOST_TRACES = 128
 _MOST_SAMPLES = 1 << 24
 
@@ -19,23 +19,24 @@ def spread_traces(count: int, length: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, _MOST_TRACES, max(_MOST_SAMPLES // length, 2))).round().astype(int)
 
 
-def excerpt(observed: Observed, taps: int) -> Observed:
-    """Rows for the search from cleaned traces, one a row: all of them, or their most energetic pieces.
-
-    An error in the wavelet adds about L / (samples searched) to the noise variance.
-    """
-    (count, length) = observed.trace.shape
-    budget = max(6144, 64 * taps)
-    if count * length > budget:
-        pieces = -(-length // (budget // 12))
+def excerpt(samples: Samples, taps: int) -> Samples:
+    """Rows for the search from cleaned traces, one a row: all of them, or their most energetic pieces."""
+    (count, length) = samples.trace.shape
+    if count * length > budget(taps):
+        pieces = -(-length // (budget(taps) // _PIECES))
         size = -(-length // pieces)
-        observed = jax.tree.map(lambda a: arrays.pad(a, 0, pieces * size - length, 1).reshape(-1, size), observed)
-        trace, weights = observed
-        mean = arrays.divide(jnp.sum(trace, 1), jnp.sum(weights, 1))[:, None]
-        chosen = jnp.sort(jax.lax.top_k(_interest(weights * (trace - mean)), budget // size)[1])
-        observed = Observed((weights * (trace - mean))[chosen], weights[chosen])
-    gap = echoes.span(taps) + MOST_ORDER if len(observed.trace) > 1 else 0
-    return jax.tree.map(lambda values: arrays.pad(values, 0, gap, 1), observed)
+        samples = jax.tree.map(lambda a: arrays.pad(a, 0, pieces * size - length, 1).reshape(-1, size), samples)
+        mean = samples.seen * arrays.divide(jnp.sum(samples.trace, 1), jnp.sum(samples.seen, 1))[:, None]
+        samples = samples._replace(trace=samples.trace - mean, recorded=samples.recorded - mean)
+        chosen = jnp.sort(jax.lax.top_k(_interest(samples.trace), budget(taps) // size)[1])
+        samples = jax.tree.map(lambda values: values[chosen], samples)
+    gap = echoes.span(taps) + MOST_ORDER if len(samples.trace) > 1 else 0
+    return jax.tree.map(lambda values: arrays.pad(values, 0, gap, 1), samples)
+
+
+def budget(taps: int) -> int:
+    """The most samples that are searched. An error in the wavelet adds about L over this to the noise variance."""
+    return max(6144, 64 * taps)
 
 
 def _interest(pieces: Array) -> Array:

@@ -42,7 +42,7 @@ def sweep(
         residual=arrays.pad(errors, taps - 1, taps - 1 + MOST_ORDER),
         weights=arrays.pad(precision, taps - 1, taps - 1 + MOST_ORDER),
         wavelet=noise.whitened_wavelet(state),
-        prior=SpikePrior(jnp.log(events / gaps) - state.tuning.clutter, state.spike_var, greedy),
+        prior=SpikePrior(jnp.log(events / gaps), state.spike_var, greedy),
     )
     present = swept.signal != 0
     return Swept(

@@ -1,4 +1,4 @@
-"""The noise's level along the trace: a Markov chain over short blocks, which nearly always stays at 1.
+"""Bursts in the noise's level: a Markov chain over short blocks, which nearly always stays at 1.
 
 It takes up bursts of interference, and whatever an echo holds that no mode can.
 """
@@ -9,9 +9,7 @@ from jax import Array
 
 from jbg._numerics import arrays
 from jbg.deconvolution import model, noise
-from jbg.deconvolution.model import LEVEL_BLOCK, LEVELS, Problem, State
-
-_RELUCTANT_RISE = 0.08  # of the noise that a block is judged against, for each unit of reluctance: births go first
+from jbg.deconvolution.model import LEVEL_BLOCK, LEVELS, State
 
 
 def block_count(samples: int) -> int:
@@ -32,21 +30,17 @@ def log_prior(levels: Array, dtype: jnp.dtype) -> Array:
     )
 
 
-def draw(
-    problem: Problem, state: State, errors: Array, coin: Array, uniform: Array, greedy: Array, reluctance: Array
-) -> Array:
-    """Draw the level of every other block, given its neighbours'. `errors` are the innovations."""
+def draw(state: State, errors: Array, coin: Array, uniform: Array, greedy: Array, tolerance: Array) -> Array:
+    """Draw the level of every other block, given its neighbours'.
+
+    `errors` are the innovations, which are judged against `tolerance` times their variance.
+    """
     old = state.noise.levels
     dtype = errors.dtype
 
-    def block_sums(values: Array) -> Array:
-        blocks = arrays.pad(values, 0, -len(values) % LEVEL_BLOCK).reshape(-1, LEVEL_BLOCK)
-        return arrays.matmul(blocks, jnp.ones(LEVEL_BLOCK, dtype))
-
-    energy = (
-        block_sums(state.tuning.weights * errors**2) / noise.heated_variance(state) / (1 + reluctance * _RELUCTANT_RISE)
-    )
-    count = block_sums(problem.seen.ravel())
+    variance = noise.heated_variance(state) * tolerance
+    energy = arrays.block_sums(state.tuning.weights * errors**2, LEVEL_BLOCK) / variance
+    count = arrays.block_sums(noise.counted(state), LEVEL_BLOCK)
     levels = jnp.asarray(LEVELS, dtype)
     steps = jnp.asarray(np.log(model.LEVEL_STEPS), dtype)
     ends = arrays.pad(old, 1, 1)

@@ -223,7 +223,7 @@ def _log_amplitude_ratio(rules: Rules, setting: Setting, old: Placed, new: Place
     spike_var = setting.medium.spike_var
     deviations = jnp.sqrt(spike_var * arrays.take(jnp.asarray(model.SIZES, spike_var.dtype), old.event.size))
     before = population.log_amplitude_factor(
-        rules, setting.rigid, old.event.coefficients[:, model.WAVELET_MODE] / deviations
+        rules, setting.rigid, setting.medium.alike, old.event.coefficients[:, model.WAVELET_MODE] / deviations
     )
-    after = population.log_amplitude_factor(rules, setting.rigid, amplitudes)
+    after = population.log_amplitude_factor(rules, setting.rigid, setting.medium.alike, amplitudes)
     return jnp.sum(jnp.where(new.event.kind != Kind.NONE, after, 0) - jnp.where(old.event.kind != Kind.NONE, before, 0))

@@ -1,17 +1,28 @@
 """Checks of what users pass to `deconvolve`, `learn_wavelet` and `posterior`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jbg._backend import dispatch
 from jbg._numerics import checks
-from jbg.deconvolution.model import Rules
+from jbg.deconvolution.model import MOST_ORDER, Rules
 from jbg.limits import MOST_SAMPLES, MOST_TAPS
 
 LARGEST_TAP = -1  # as an origin
 _SWAMPING = 8  # An offset is removed before rounding if it is this many times the trace's range.
+
+
+class Settings(NamedTuple):
+    """Checked options. A `noise_var` of 0 and a `noise_order` of −1 are not known."""
+
+    rules: Rules
+    shared: bool
+    effort: Any
+    noise_var: Any
+    noise_order: Any
 
 
 def checked_traces(traces: Any) -> tuple[Any, Any]:
@@ -33,10 +44,33 @@ def checked_length(wavelet_length: Any, traces: Any) -> int:
     return checks.whole("wavelet_length", wavelet_length, most=min(MOST_TAPS, traces.shape[-1]))
 
 
-def checked_rules(positive: bool, min_distance: int | None) -> Rules:
+def checked_settings(
+    dtype: np.dtype,
+    shared: bool = False,
+    positive: bool = False,
+    min_distance: int | None = None,
+    effort: float = 1.0,
+    noise_var: Any = None,
+    noise_order: int | None = None,
+) -> Settings:
+    checks.choice("shared", shared, (False, True))
     checks.choice("positive", positive, (False, True))
     distance = 0 if min_distance is None else checks.whole("min_distance", min_distance, 0)
-    return Rules(bool(positive), max(distance, 1))
+    order = -1 if noise_order is None else checks.whole("noise_order", noise_order, 0, MOST_ORDER)
+    return Settings(
+        rules=Rules(bool(positive), max(distance, 1)),
+        shared=bool(shared),
+        effort=np.asarray(checks.positive("effort", effort), dtype),
+        noise_var=np.zeros((), dtype) if noise_var is None else _checked_noise_var(noise_var, dtype),
+        noise_order=np.asarray(order, np.int32),
+    )
+
+
+def _checked_noise_var(noise_var: Any, dtype: np.dtype) -> Any:
+    values = checks.real_array("noise_var", noise_var, 0).astype(dtype)
+    if not dispatch.tracing(values) and not np.all((values > 0) & np.isfinite(values)):
+        raise ValueError(f"noise_var must be positive and finite, not {noise_var!r}")
+    return values
 
 
 def resolved_origin(origin: Array, wavelet: Array) -> Array:

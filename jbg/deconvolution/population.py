@@ -1,10 +1,11 @@
 """The prior of the events: how many there are, of which kinds, and how large."""
 
 import math
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jbg._backend import streams
 from jbg._numerics import arrays
@@ -15,6 +16,7 @@ _FORBIDDEN = 1e12  # finite, so that events which a change of the wavelet has le
 # Chance puts one event in 25 this close to a sample, and hardly ever this many that are also most of them.
 _ON_GRID = 0.02
 _FEWEST_ON_GRID = 5
+_TYPICAL = math.sqrt(2)  # the root mean square of a standard Rayleigh variable
 _CANDIDATES = 16  # values of `spike_var` that one draw chooses among
 
 
@@ -59,7 +61,7 @@ def pair_potential(rules: Rules, state: State, length: int, reluctance: Array | 
     taps = len(state.wavelet)
     distance = jnp.arange(length, dtype=state.spike_var.dtype)
     free = ~state.rigid & (distance <= taps // 2)
-    unresolved = free & (distance * geometry.frequency < model.CORE_TURN)
+    unresolved = free & (distance * geometry.sharpness < model.CORE_TURN)
     crowded = free & (distance <= model.CROWDING_SPACINGS * geometry.spacing)
     return jnp.where(
         unresolved | (distance < rules.min_distance), _FORBIDDEN, crowded * (state.tuning.repulsion + reluctance)
@@ -91,17 +93,27 @@ def is_rayleigh(rules: Rules, rigid: Array) -> Array:
     return rules.positive | ~rigid
 
 
-def log_amplitude_factor(rules: Rules, rigid: Array, standardised: Array) -> Array:
+def log_amplitude_factor(rules: Rules, rigid: Array, alike: Array, standardised: Array) -> Array:
     """The log of an amplitude's prior density over the normal one."""
-    size = jnp.maximum(standardised, 0) if rules.positive else jnp.abs(standardised) / 2
-    return jnp.where(is_rayleigh(rules, rigid), jnp.log(math.sqrt(math.tau) * size), 0)
+    size = jnp.maximum(standardised, 0) if rules.positive else jnp.abs(standardised)
+    deviation = _TYPICAL * model.ALIKE_DEVIATION
+    peak = jnp.exp((size**2 - ((size - _TYPICAL) / deviation) ** 2) / 2) * (size > 0) / deviation
+    rayleigh = math.sqrt(math.tau) * size
+    factor = jnp.where(alike, (1 - model.ALIKE_SHARE) * rayleigh + model.ALIKE_SHARE * peak, rayleigh)
+    return jnp.where(is_rayleigh(rules, rigid), jnp.log(factor if rules.positive else factor / 2), 0)
+
+
+def log_alike_prior(alike: Array) -> Array:
+    return jnp.where(alike, math.log(model.ALIKE_CHANCE), math.log1p(-model.ALIKE_CHANCE))
 
 
 def log_size_weights(rigid: Array, dtype: jnp.dtype) -> Array:
     return jnp.log(jnp.where(rigid, jnp.arange(len(model.SIZES)) == 0, jnp.asarray(model.SIZE_WEIGHTS, dtype)))
 
 
-def log_size_densities(rules: Rules, rigid: Array, event: Event, spike_var: Array, anneals: Array) -> Array:
+def log_size_densities(
+    rules: Rules, rigid: Array, alike: Array, event: Event, spike_var: Array, anneals: Array
+) -> Array:
     """ln p(size, coefficients), less a constant, for each size on the first axis and each `spike_var` on the next.
 
     Most of a loose event's coefficients only echo the size that they were drawn with, and would hold it back. So
@@ -111,10 +123,12 @@ def log_size_densities(rules: Rules, rigid: Array, event: Event, spike_var: Arra
     squares = arrays.divide(event.coefficients, arrays.at(jnp.asarray(model.DEVIATIONS, dtype), event.kind)) ** 2
     modes = echoes.mode_count(event.kind).astype(dtype)
     energy = jnp.where(anneals, jnp.maximum(squares[model.WAVELET_MODE], jnp.sum(squares) / modes), jnp.sum(squares))
-    freedom = jnp.where(anneals, 1, modes) + is_rayleigh(rules, rigid).astype(dtype)
+    freedom = jnp.where(anneals, 1, modes)
     sizes = jnp.asarray(model.SIZES, dtype)[:, None]
     misfit = freedom * (jnp.log(sizes) + jnp.log(spike_var)) + energy / sizes / spike_var
-    return log_size_weights(rigid, dtype)[:, None] - misfit / 2
+    standardised = event.coefficients[model.WAVELET_MODE] * lax.rsqrt(sizes * spike_var)
+    factor = log_amplitude_factor(rules, rigid, alike, jnp.maximum(jnp.abs(standardised), 1e-12))
+    return log_size_weights(rigid, dtype)[:, None] - misfit / 2 + factor
 
 
 def log_variance_prior(variance: Array, prior: tuple[Array, Array], least: Array | float) -> Array:
@@ -126,7 +140,7 @@ def log_variance_prior(variance: Array, prior: tuple[Array, Array], least: Array
 def update(
     rules: Rules, problem: Problem, state: State, seed: Array, uniform: Array, anneals: Array, greedy: Array
 ) -> State:
-    """Draw `spike_var` with the sizes summed out, and then the sizes.
+    """Draw `spike_var` and whether events are alike, with the sizes summed out; and then the sizes.
 
     The draw is from a lattice that passes through the present value at a random place, which leaves the
     posterior as it is.
@@ -136,23 +150,33 @@ def update(
     step = (0.5 + uniform[0]) * jnp.sqrt(2 / (modes + 2))  # about a posterior deviation
     place = jnp.where(greedy, _CANDIDATES // 2, (uniform[1] * _CANDIDATES).astype(jnp.int32))
     candidates = state.spike_var * jnp.exp(step * (jnp.arange(_CANDIDATES, dtype=jnp.int32) - place).astype(dtype))
+    candidates = jnp.tile(candidates, 2)
+    alikes = jnp.arange(len(candidates)) >= _CANDIDATES
 
     def add_event(_: Array, event: Event, total: Array) -> Array:
-        logs = log_size_densities(rules, state.rigid, event, candidates, anneals)
+        logs = log_size_densities(rules, state.rigid, alikes, event, candidates, anneals)
         top = jnp.max(logs, 0)
         summed = top + jnp.log(jnp.sum(jnp.exp(logs - top), 0))
         return total + (summed - summed[0])
 
     prior = log_variance_prior(candidates, problem.priors.spike_var, state.tuning.least_spike_var)
-    chances = arrays.softmax(echoes.over_events(state, add_event, prior), greedy)
-    spike_var = arrays.at(candidates, arrays.choose(chances, uniform[2]))
+    prior += log_alike_prior(alikes)
+    # The papers' normal amplitudes have one size, and their sum of squares says it all.
+    rayleigh = is_rayleigh(rules, state.rigid)
+    values = amplitudes(state)
+    log_normal = -(jnp.sum(state.counts) * jnp.log(candidates) + arrays.matmul(values, values) / candidates) / 2
+    logs = arrays.when(rayleigh, lambda _: echoes.over_events(state, add_event, prior), prior + log_normal)
+    chances = arrays.softmax(logs, greedy)
+    choice = arrays.choose(chances, uniform[2])
+    spike_var = arrays.at(candidates, choice)
+    alike = choice >= _CANDIDATES
 
     def resize(site: Array, event: Event, sizes: Array) -> Array:
-        chances = arrays.softmax(log_size_densities(rules, state.rigid, event, spike_var, anneals)[:, 0], greedy)
+        chances = arrays.softmax(log_size_densities(rules, state.rigid, alike, event, spike_var, anneals)[:, 0], greedy)
         return arrays.put(sizes, site, arrays.choose(chances, streams.uniform_at(seed, 1, site)))
 
-    sizes = echoes.over_events(state, resize, state.events.size)
-    return state._replace(spike_var=spike_var, events=state.events._replace(size=sizes))
+    sizes = arrays.when(~state.rigid, partial(echoes.over_events, state, resize), state.events.size)
+    return state._replace(spike_var=spike_var, alike=alike, events=state.events._replace(size=sizes))
 
 
 def amplitudes(state: State) -> Array:

@@ -89,7 +89,7 @@ def scan(
     gain = log_odds + (score**2 - jnp.log(spread)) / 2
     # Nearly the posterior mean of the amplitude's size. One that is clearly of the wrong sign gets no credit.
     size = jax.nn.softplus(_SOFTNESS * score) / _SOFTNESS if rules.positive else jnp.sqrt(score**2 + 2 / math.pi)
-    factor = population.log_amplitude_factor(rules, rigid, size * lax.rsqrt(spread))
+    factor = population.log_amplitude_factor(rules, rigid, medium.alike, size * lax.rsqrt(spread))
     if rules.positive:
         factor -= jnp.minimum(score, 0) ** 2 / 2
     gain += jnp.where(jnp.arange(CELLS + 1) == NOWHERE, 0, factor)
@@ -146,7 +146,7 @@ def aim_of(geometry: Geometry, reshaped: Placed, merged: Placed, taken: Array, p
     slopes = jnp.clip(arrays.divide(event.coefficients[model.DELAY_MODE : model.STRETCH_MODE + 1], amplitude), -1, 1)
     gap = (merged.site - reshaped.site).astype(amplitude.dtype) + merged.event.delay - event.delay
     joins = (
-        (merged.event.kind != Kind.NONE) & (amplitude * other > 0) & (jnp.abs(gap) * geometry.frequency < _MERGING_TURN)
+        (merged.event.kind != Kind.NONE) & (amplitude * other > 0) & (jnp.abs(gap) * geometry.sharpness < _MERGING_TURN)
     )
     newton = slopes[0] * jnp.exp(event.stretch) / geometry.frequency
     splits = taken & places & (merged.event.kind == Kind.NONE)

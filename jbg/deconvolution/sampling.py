@@ -5,18 +5,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jbg import _outcomes
-from jbg._backend import batching, streams
+from jbg._backend import batching, dispatch, streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays, checks
-from jbg.deconvolution import caution, chain, cleaning, convergence, options, results, schedule, solving, tally
+from jbg.deconvolution import caution, chain, cleaning, convergence, learning, noise, options, results, schedule, tally
 from jbg.deconvolution.chain import Wavelet
 from jbg.deconvolution.cleaning import Cleaned
-from jbg.deconvolution.model import Problem, Rules, State
+from jbg.deconvolution.learning import LEARNED_RANKS, Learned
+from jbg.deconvolution.model import KnownColour, Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
-from jbg.deconvolution.search import LEARNED_RANKS, Learned
 from jbg.estimation.bayesian import Priors
 from jbg.status import Status
 
@@ -24,7 +25,7 @@ MOST_R_HAT = 1.01
 _FEWEST_DRAWS = 4  # for an R-hat
 _STEPS_A_DRAW = 3
 _ALWAYS = 1 << 30
-# A pilot finds the events under the search's wavelet, and goes on under the cautions that it calls for. The chain
+# A pilot finds the events under the search's wavelet, and goes on under the repulsion that it calls for. The chain
 # then lets the wavelet go, and draws.
 SCHEDULE = (
     Stage(cooling=1.15, settling=20, white=6, held=_ALWAYS, climbs=3),
@@ -98,7 +99,7 @@ def posterior(
     key = checks.keys(key)
     traces, offset = options.checked_traces(traces)
     taps = options.checked_length(wavelet_length, traces)
-    rules = options.checked_rules(positive, min_distance)
+    settings = options.checked_settings(traces.dtype, positive=positive, min_distance=min_distance)
     origin = options.checked_origin(origin, taps, default=options.LARGEST_TAP)
     chains = checks.whole("chains", chains)
     draws = checks.whole("draws", draws)
@@ -107,11 +108,11 @@ def posterior(
     keys = batching.replicate_keys(key, batching.batch_shape(key, traces=(traces, 1)))
     keys = jax.vmap(partial(jax.random.split, num=chains))(keys.ravel()).reshape(*keys.shape, chains)
     traces = traces[..., None, :]
-    starts = solving.learn(keys, traces, taps, rules, effort=1.0, shared=False)
-    return _sample(rules, draws, keys, traces, starts, offset, origin, warm_up, priors or Priors())
+    starts = learning.learn(keys, traces, np.zeros(taps, traces.dtype), blind=True, settings=settings)
+    sample = dispatch.quickly(_sample, (0, 1), dispatch.tracing(keys, traces, starts, priors))
+    return sample(settings.rules, draws, keys, traces, starts, offset, origin, warm_up, priors or Priors())
 
 
-@partial(jax.jit, static_argnums=(0, 1))
 def _sample(
     rules: Rules,
     draws: int,
@@ -170,9 +171,10 @@ def _chain(
 ) -> tuple[dict[str, Array], Array]:
     taps = len(reference)
     seed = streams.seed_of(key)
-    cleaned = cleaning.clean(trace, taps)
-    problem = chain.problem_of(jax.tree.map(lambda values: values[None], cleaned.observed), taps, priors)
-    first = chain.init(problem, start.wavelet, rigid=start.rigid_odds > 0)
+    cleaned = cleaning.clean(trace, jnp.zeros_like(offset), start.wary, taps)
+    unknown = KnownColour(order=jnp.int32(-1), whitener=start.pooled.whitener)
+    problem = chain.problem_of(jax.tree.map(lambda values: values[None], cleaned.samples), taps, priors, unknown)
+    first = chain.init(problem, start.wavelet, rigid=start.rigid_odds > 0, decay=start.decay)
 
     def run(carry: tuple[State, _Draw], index: Array) -> tuple[tuple[State, _Draw], None]:
         state, kept = carry
@@ -183,7 +185,7 @@ def _chain(
         state, (kept, _) = schedule.run(
             rules, Wavelet.DRAW, problem, streams.fold_in(seed, index), state, stage, _keep, (kept, warm_up)
         )
-        return (single_kernel(caution.cautious)(problem, state), kept), None
+        return (single_kernel(caution.cautious)(state), kept), None
 
     blank = jax.tree.map(
         lambda field: jnp.zeros((draws, *field.shape), field.dtype), jax.eval_shape(_draw_of, problem, first)
@@ -207,7 +209,7 @@ def _draw_of(problem: Problem, state: State) -> _Draw:
     return _Draw(
         signal=tally.on_sites(state)[0],
         wavelet=state.wavelet,
-        offset=arrays.matmul(problem.seen.ravel(), state.baseline.tangents[0]) / problem.sample_count,
+        offset=arrays.matmul(problem.seen.ravel(), noise.whole_baseline(state)) / problem.sample_count,
         event_count=jnp.sum(state.counts),
         spike_var=state.spike_var,
         noise_var=state.noise.variance,

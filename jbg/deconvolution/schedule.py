@@ -108,6 +108,9 @@ def run(
             wavelet=run.steps >= stage.held,
             drifts=coloured,
             baseline=every_part | (run.steps % _BASELINE_PERIOD == 0),
+            wild=(run.steps >= _FIRST_LEVELS) | ~stage.events,
+            repairs=every_part | (run.steps % _COLOUR_PERIOD == 3),
+            changes=run.drifted & (every_part | (run.steps % _COLOUR_PERIOD == 2)),
             # Drawn before the drift, the colour would take it for a unit root.
             colour=run.drifted & (every_part | (run.steps % _COLOUR_PERIOD == 1)),
         )

@@ -4,9 +4,8 @@ One loop makes every run, so that XLA compiles a run once.
 """
 
 import math
-from enum import IntEnum
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,137 +14,45 @@ from jbg import _outcomes
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
-from jbg.deconvolution import chain, density, noise, population, schedule, starts, wavelet, wavelet_prior
+from jbg.deconvolution import (
+    background,
+    chain,
+    density,
+    noise,
+    pooling,
+    population,
+    schedule,
+    starts,
+    transients,
+    wavelet,
+)
 from jbg.deconvolution.chain import Wavelet
-from jbg.deconvolution.model import Problem, Rules, State
+from jbg.deconvolution.model import MOST_ORDER, Problem, Rules, State, Transient
+from jbg.deconvolution.pooling import Pooled
+from jbg.deconvolution.rounds import PATIENT, ROUNDS, Parent, Round, Source, Start
 from jbg.deconvolution.schedule import Stage
 from jbg.estimation.student_t import energetic_window
 from jbg.status import Status
 
-
-class Source(IntEnum):
-    """Where a run's first wavelet comes from."""
-
-    WINDOW = 0  # the data's k-th most energetic window
-    SPECTRUM = 1  # the data's amplitude spectrum
-    PRUNED = 2  # the data under the parent's k strongest events
-    PARENT = 3  # the parent's wavelet
-
-
-class Parent(IntEnum):
-    """The earlier run that a start builds on."""
-
-    BEST = 0
-    FREE = 1  # the best with free events
-
-
-class Start(NamedTuple):
-    """A run.
-
-    Attributes:
-        delay, phase, width: The source is delayed by these samples, turned by these half turns, and tapered to this
-            share of the length.
-        inherits: The run is rigid or free as its parent was, whatever its stage says.
-        white: It starts with white noise even if its parent, whose wavelet it takes, did not.
-    """
-
-    source: Any
-    stage: Stage
-    k: Any = 0
-    delay: Any = 0.0
-    phase: Any = 0.0
-    width: Any = 1.0
-    parent: Any = Parent.BEST
-    inherits: Any = False
-    white: Any = False
-
-
-class Round(NamedTuple):
-    """Starts that are tried in turn, `laps` times at most, until `patience` runs in a row have confirmed the parent.
-
-    A fresh start confirms it by matching it, and any other by not beating it. A round for the `rival` is skipped
-    where free events are clearly no match for rigid ones.
-    """
-
-    starts: Any
-    laps: int = 1
-    patience: int = 1
-    fresh: bool = False
-    rival: bool = False
-
-
-_RIGID = Stage(rigid=True, cooling=1.5, settling=8, white=3, held=0)
-_FREE = Stage(cooling=1.5, settling=10, white=5, held=10, climbs=3)
-_PATIENT = _FREE._replace(cooling=1.35, settling=24, white=12)
-_QUICK = _RIGID._replace(cooling=1.7, settling=6, white=2)
-_SLOW = _RIGID._replace(cooling=1.3, settling=50)
-
-ROUNDS = (
-    Round([Start(Source.PARENT, schedule.NULL_MODEL)]),
-    Round(
-        [
-            Start(Source.WINDOW, _RIGID, k=0),
-            Start(Source.WINDOW, _RIGID._replace(white=0), k=0),
-            Start(Source.SPECTRUM, _RIGID),
-            Start(Source.WINDOW, _RIGID, k=1),
-            Start(Source.SPECTRUM, _RIGID, phase=0.5),
-            Start(Source.WINDOW, _RIGID, k=2),
-            Start(Source.WINDOW, _RIGID, k=0, width=0.5),
-            Start(Source.SPECTRUM, _RIGID, phase=0.25),
-            Start(Source.WINDOW, _RIGID._replace(white=0), k=1),
-            Start(Source.WINDOW, _RIGID._replace(white=0), k=3),
-            Start(Source.SPECTRUM, _RIGID, phase=0.75),
-            Start(Source.WINDOW, _RIGID, k=4),
-        ],
-        patience=2,
-        fresh=True,
-    ),
-    Round(
-        [
-            *(Start(Source.PRUNED, _QUICK, k=k) for k in (1, 2, 4, 32)),
-            *(Start(Source.PARENT, _QUICK, delay=delay) for delay in (1.0, -1.0, 0.5, -0.5)),
-        ],
-        laps=4,
-        patience=8,
-    ),
-    Round([Start(Source.PARENT, _FREE)]),
-    Round(
-        [
-            Start(Source.PARENT, _PATIENT, parent=Parent.FREE),
-            Start(Source.SPECTRUM, _PATIENT, parent=Parent.FREE, width=0.3),
-            Start(Source.PARENT, _PATIENT, parent=Parent.FREE, width=0.6, white=True),
-            Start(Source.WINDOW, _PATIENT._replace(white=0), parent=Parent.FREE, k=0, width=0.5),
-            Start(Source.WINDOW, _PATIENT, parent=Parent.FREE, k=1, width=0.4),
-            Start(Source.PRUNED, _PATIENT, parent=Parent.FREE, k=32, width=0.5, white=True),
-            Start(Source.PARENT, _RIGID, parent=Parent.FREE),
-        ],
-        laps=3,
-        patience=7,
-        rival=True,
-    ),
-    Round([Start(Source.PARENT, _SLOW, inherits=True)]),
-)
 _PARSIMONY = 0.8  # the share of the rigid events below which free ones are rivals
 _SMOOTH = 0.85  # Under a wavelet smoother than this, rigid events imitate any shape cheaply, so free ones always are.
+_MEMORY_LAGS, _LEAST_MEMORY = 6, 0.1  # A decay leaves the data this correlated for this long.
+_ROUGH, _PLAIN_EVIDENCE = 0.75, 50.0  # No decay will beat a wavelet that is less smooth, and has more evidence.
 _LEAST_GAIN = 0.5  # so that rounding never chooses between equal runs
 _SAME_SHAPE = 0.95  # a correlation
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
 
 
-class Learned(NamedTuple):
-    """An estimated wavelet of unit energy, and the search's `jbg.Status` for it.
+class Found(NamedTuple):
+    """The best run's wavelet, and the rest as in `Learned`. `evidence` is that run's or the null model's."""
 
-    `rigid_odds` are the log odds that the search found for rigid events on the grid, over free ones, and
-    `coloured` says that it did best to take the noise for coloured from the start.
-    """
-
-    wavelet: Any
-    status: Any
-    rigid_odds: Any
-    coloured: Any
-
-
-LEARNED_RANKS = Learned(wavelet=1, status=0, rigid_odds=0, coloured=0)
+    wavelet: Array
+    decay: Array
+    status: Array
+    rigid_odds: Array
+    coloured: Array
+    pooled: Pooled
+    evidence: Array
 
 
 class _Run(NamedTuple):
@@ -154,13 +61,17 @@ class _Run(NamedTuple):
     evidence: Array
     merit: Array
     wavelet: Array
+    transient: Transient
+    free_taps: Array
     delay: Array
     amplitudes: Array
     event_count: Array
     centred: Array
+    echoes: Array
     innovations: Array
     rigid: Array
     coloured: Array
+    pooled: Pooled
 
 
 class _Search(NamedTuple):
@@ -172,21 +83,26 @@ class _Search(NamedTuple):
     rigid_merit: Array  # the best of a rigid run
     best: _Run
     free: _Run
+    transient: _Run
     null: _Run
 
 
-def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: Array) -> Learned:
+def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: Array) -> Found:
     """Run the rounds on rows of cleaned data."""
     seed = streams.seed_of(key)
     dtype = problem.trace.dtype
 
+    remembers = starts.least_correlation(problem.trace.ravel(), _MEMORY_LAGS) > _LEAST_MEMORY
+
     def attempt(search: _Search) -> _Search:
         start, parent = _next_start(search, effort)
-        state = chain.init(problem, _first_wavelet(rules, start, parent, search.null), start.stage.rigid)
+        state = _first_state(rules, problem, start, parent, search.null)
         state, _ = schedule.run(
             rules, Wavelet.MAXIMISE, problem, streams.fold_in(seed, search.runs), state, start.stage
         )
-        return _after(search, start, parent, _appraised(rules, problem, state, start.stage), effort)
+        return _after(
+            search, start, parent, _appraised(rules, problem, state, start.stage, search.null), effort, remembers
+        )
 
     zero = jnp.int32(0)
     no = jnp.array(False)
@@ -195,13 +111,17 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         evidence=lowest,
         merit=lowest,
         wavelet=jnp.eye(taps, dtype=dtype)[0],
+        transient=transients.none(dtype),
+        free_taps=zero,
         delay=jnp.zeros((), dtype),
         amplitudes=jnp.zeros(len(problem.possible), dtype),
         event_count=zero,
         centred=problem.trace.ravel(),
+        echoes=jnp.zeros_like(problem.trace.ravel()),
         innovations=problem.trace.ravel(),
         rigid=no,
         coloured=no,
+        pooled=pooling.nothing(dtype),
     )
     first = _Search(
         round=zero,
@@ -212,6 +132,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         rigid_merit=lowest,
         best=none,
         free=none,
+        transient=none,
         null=none,
     )
     search = lax.while_loop(lambda search: search.round < len(ROUNDS), attempt, first)
@@ -219,26 +140,47 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         (~(search.best.evidence > search.null.evidence + density.LEAST_EVIDENCE), Status.NO_SPIKES),
         (search.votes < 2, Status.DISAGREEMENT),
     )
-    return Learned(search.best.wavelet, status, search.rigid_merit - search.free.merit, search.best.coloured)
+    best = search.best
+    eventless = status == Status.NO_SPIKES
+
+    def reconsider(wavelet: Array) -> Array:
+        energy = arrays.matmul(best.centred, best.centred)
+        return background.spectral_wavelet(problem, wavelet, best.centred - best.echoes, energy, eventless)
+
+    # Positive events and decays have a phase of their own, which no constant one can stand for.
+    wavelet = best.wavelet if rules.positive else arrays.when(best.transient.height == 0, reconsider, best.wavelet)
+    return Found(
+        wavelet=wavelet,
+        decay=transients.decay_of(search.best.transient),
+        status=status,
+        rigid_odds=search.rigid_merit - search.free.merit,
+        coloured=search.best.coloured,
+        pooled=search.best.pooled,
+        evidence=jnp.fmax(search.best.evidence, search.null.evidence),
+    )
 
 
-def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage) -> _Run:
-    simplified, cost = wavelet_prior.simplified(state.wavelet, single_kernel(wavelet.information)(state))
+def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage, null: _Run) -> _Run:
+    simplified, cost = wavelet.simplified(state)
     evidence = single_kernel(partial(density.log_evidence, rules))(problem, state) - cost
     amplitudes = population.amplitudes(state)
     turns = math.tau * state.events.delay
     return _Run(
         evidence=evidence,
-        merit=density.merit(evidence, state),
+        merit=density.merit(evidence, null.evidence, state),
         wavelet=simplified,
+        transient=state.transient,
+        free_taps=state.free_taps,
         delay=jnp.arctan2(arrays.matmul(amplitudes**2, jnp.sin(turns)), arrays.matmul(amplitudes**2, jnp.cos(turns)))
         / math.tau,
         amplitudes=amplitudes,
         event_count=state.listed.length,
         centred=noise.centred(problem, state),
+        echoes=problem.seen.ravel() * state.echoes[MOST_ORDER:],
         innovations=problem.seen.ravel() * noise.innovations(problem, state),
         rigid=state.rigid,
         coloured=stage.white == 0,
+        pooled=pooling.of_state(problem, state),
     )
 
 
@@ -256,8 +198,9 @@ def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
     lap, place = jnp.divmod(search.tried, now.starts)
     start = schedule.row_of([start for row in ROUNDS for start in row.starts], earlier + place)
     parent = arrays.select(start.parent == Parent.FREE, search.free, search.best)
+    parent = arrays.select(start.parent == Parent.TRANSIENT, search.transient, parent)
 
-    stage = arrays.select(start.inherits & ~parent.rigid, _PATIENT._replace(settling=start.stage.settling), start.stage)
+    stage = arrays.select(start.inherits & ~parent.rigid, PATIENT._replace(settling=start.stage.settling), start.stage)
     stage = stage._replace(
         white=jnp.where((start.source >= Source.PRUNED) & parent.coloured & ~start.white, 0, stage.white)
     )
@@ -272,7 +215,29 @@ def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
     return start, parent
 
 
-def _first_wavelet(rules: Rules, start: Start, parent: _Run, null: _Run) -> Array:
+def _first_state(rules: Rules, problem: Problem, start: Start, parent: _Run, null: _Run) -> State:
+    taps = len(parent.wavelet)
+    fresh = start.source == Source.TRANSIENT
+    transient = transients.start(taps, jnp.maximum(taps * start.width.astype(null.delay.dtype), 2))
+    found = jnp.where(fresh, transients.wavelet_of(transient, taps), _varied(start, parent, null))
+    if rules.positive:  # Positive events skew the matched filter's output upward, and a transient's onsets the slopes.
+        slopes = jnp.diff(problem.trace) * problem.seen[:, 1:] * problem.seen[:, :-1]
+        skew = jnp.where(fresh, jnp.sum(slopes**3), jnp.sum(arrays.back_project(null.centred, found) ** 3))
+        sign = jnp.where(skew < 0, -1, 1)
+        found *= sign
+        transient = transient._replace(height=sign * transient.height)
+
+    # A transient would not survive being moved or turned, so such a parent is taken as it is.
+    kept = (start.source == Source.PARENT) & (parent.transient.height != 0)
+    transient = arrays.select(kept, parent.transient, transient._replace(height=fresh * transient.height))
+    free_taps = jnp.maximum((start.free * taps).astype(jnp.int32), kept * parent.free_taps)
+    state = chain.init(
+        problem, jnp.where(kept, parent.wavelet, found), start.stage.rigid, transients.decay_of(transient)
+    )
+    return state._replace(transient=transient, free_taps=jnp.where(kept | fresh, free_taps, taps))
+
+
+def _varied(start: Start, parent: _Run, null: _Run) -> Array:
     values = null.centred
     taps = len(parent.wavelet)
 
@@ -285,18 +250,16 @@ def _first_wavelet(rules: Rules, start: Start, parent: _Run, null: _Run) -> Arra
     sources = {
         Source.WINDOW: window,
         Source.SPECTRUM: lambda: starts.zero_phase(values, taps),
+        Source.TRANSIENT: lambda: parent.wavelet,
         Source.PRUNED: lambda: starts.stacked(parent.centred, starts.strongest(parent.amplitudes, start.k)),
         Source.PARENT: lambda: starts.centred(parent.wavelet),
     }
     found = lax.switch(start.source, [sources[source] for source in Source])
     found = starts.turned(found, start.delay.astype(values.dtype), math.pi * start.phase.astype(values.dtype))
-    found = starts.tapered(found, start.width.astype(values.dtype))
-    if rules.positive:  # Positive events skew the matched filter's output upward.
-        found *= jnp.where(jnp.sum(arrays.back_project(values, found) ** 3) < 0, -1, 1)
-    return found
+    return starts.tapered(found, start.width.astype(values.dtype))
 
 
-def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array) -> _Search:
+def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array, remembers: Array) -> _Search:
     """The search once a run has ended."""
     now = _round(search.round)
     null = ~start.stage.events
@@ -322,8 +285,11 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
         & (free.event_count >= _PARSIMONY * best.event_count - 1)
         & (starts.smoothness(best.wavelet) < _SMOOTH)
     )
+    rough = (starts.smoothness(best.wavelet) < _ROUGH) & (best.evidence > search.null.evidence + _PLAIN_EVIDENCE)
+    following += finished & _round(jnp.minimum(following, len(ROUNDS) - 1)).rival & unrivalled
+    following += finished & _round(jnp.minimum(following, len(ROUNDS) - 1)).decays & (~remembers | rough)
     return _Search(
-        round=following + (finished & _round(jnp.minimum(following, len(ROUNDS) - 1)).rival & unrivalled),
+        round=following,
         runs=search.runs + 1,
         tried=jnp.where(finished, 0, tried),
         confirmed=jnp.where(finished, 0, confirmed),
@@ -331,5 +297,6 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
         rigid_merit=jnp.where(run.rigid, jnp.maximum(merit, search.rigid_merit), search.rigid_merit),
         best=best,
         free=free,
+        transient=arrays.select((run.transient.height != 0) & (merit > search.transient.merit), run, search.transient),
         null=arrays.select(null, run, search.null),
     )

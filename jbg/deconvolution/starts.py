@@ -59,6 +59,12 @@ def smoothness(wavelet: Array) -> Array:
     return arrays.matmul(wavelet[1:], wavelet[:-1])
 
 
+def least_correlation(values: Array, lags: int) -> Array:
+    """The least autocorrelation up to this lag."""
+    products = arrays.lagged_products(arrays.pad(values, 0, lags), values)
+    return jnp.min(products) / products[0]
+
+
 def likeness(left: Array, right: Array) -> Array:
     """The greatest correlation of two wavelets of unit energy, over sign and shift."""
     return jnp.max(jnp.abs(arrays.back_project(left, right)))

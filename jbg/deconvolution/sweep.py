@@ -9,7 +9,7 @@ from jax import Array, lax
 from jbg._backend import streams
 from jbg._backend.listing import listing
 from jbg._numerics import arrays, regression
-from jbg.deconvolution import echoes, moves, noise, population, window
+from jbg.deconvolution import echoes, moves, noise, population, tails, window
 from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Problem, Rules, State
 from jbg.deconvolution.proposals import CELLS, Scanner
 from jbg.deconvolution.window import FIRST_NEIGHBOUR, PLACED, RESHAPED, Medium, Placed
@@ -47,6 +47,7 @@ class _Plan(NamedTuple):
     reach: int  # the sites from which an event outside it can repel one inside
     samples: int  # that its sites can touch
     medium: Medium
+    far_pulls: Array  # for each sample, the weighted innovations from there on against a decay, as they first were
     scanner: Scanner
     possible: Array
     site_count: Array
@@ -55,11 +56,16 @@ class _Plan(NamedTuple):
 
 
 class _Progress(NamedTuple):
-    """`residual` is padded by the width, and `events.kind` by the width and the reach."""
+    """`residual` is padded by the width, and `events.kind` by the width and the reach.
+
+    From the window's last sample on, `residual` is as it first was. The moves have since added a decay to the
+    innovations there, which starts at `far_change`.
+    """
 
     events: Event
     counts: Array
     residual: Array
+    far_change: Array
     workspace: Any
 
 
@@ -67,7 +73,7 @@ def sweep(
     rules: Rules, problem: Problem, state: State, errors: Array, seed: Array, uniform: Array, manner: Manner
 ) -> Swept:
     """Move the events. `errors` are the state's innovations, and `uniform` has three entries."""
-    plan = _plan(rules, problem, state, manner.reluctance)
+    plan = _plan(rules, problem, state, errors, manner.reluctance)
     taps = len(state.wavelet)
     sites = len(problem.possible)
     active = CELLS * plan.scanner.stride
@@ -85,19 +91,21 @@ def sweep(
 
         # A reshaping needs an event, and leaves one, so it can skip an empty window.
         occupied = jnp.any(arrays.cut(now.events.kind, start + plan.reach, plan.width) != Kind.NONE)
-        return arrays.when(~reshapes | occupied, move, now)
+        now = arrays.when(~reshapes | occupied, move, now)
+        leaves = (lax.rem(number + 1, visits) == 0) & (state.shapes.decay > 0)
+        return arrays.when(leaves, lambda now: _moved_on(plan, now, start + plan.samples - 1, active), now)
 
     lead = plan.width + plan.reach
     start = _Progress(
         events=state.events._replace(kind=arrays.pad(state.events.kind, lead, lead)),
         counts=state.counts,
-        residual=plan.medium.roots * _overhung(echoes.by_span(errors, taps, MOST_ORDER), plan.width),
+        residual=plan.medium.roots * _overhung(errors, taps, plan.width),
+        far_change=jnp.zeros((), errors.dtype),
         workspace=regression.workspace(plan.samples, window.COLUMNS, errors.dtype),
     )
     end = lax.fori_loop(jnp.int32(0), windows * visits, visit, start)
-    errors = arrays.divide(end.residual, plan.medium.roots)[plan.width + taps - 1 + echoes.margin(taps) :][
-        : len(errors)
-    ]
+    first_sample = plan.width + taps - 1 + echoes.margin(taps)
+    errors = arrays.divide(end.residual, plan.medium.roots)[first_sample:][: len(errors)]
     return Swept(end.events._replace(kind=end.events.kind[lead:][:sites]), end.counts, errors)
 
 
@@ -116,22 +124,34 @@ def _most_stride(taps: int) -> int:
     return min(-(-taps // _TAPS_A_STRIDE), _MOST_STRIDE)
 
 
-def _overhung(samples: Array, width: int) -> Array:
-    return arrays.pad(samples, width, width + _LANES)
+def _overhung(samples: Array, taps: int, width: int) -> Array:
+    return arrays.pad(echoes.by_span(samples, taps, MOST_ORDER), width, 2 * width + _LANES)
 
 
-def _plan(rules: Rules, problem: Problem, state: State, reluctance: Array) -> _Plan:
+def _moved_on(plan: _Plan, now: _Progress, last: Array, step: Array) -> _Progress:
+    """The progress for a window that ends `step` samples after this `last` one."""
+    powers = jnp.append(1, plan.medium.fading[plan.samples :][: plan.width - 1])
+    change = jnp.where(jnp.arange(plan.width) < step, now.far_change * powers, 0)
+    return now._replace(
+        residual=arrays.add_at(now.residual, last, change * arrays.cut(plan.medium.roots, last, plan.width)),
+        far_change=now.far_change * arrays.at(powers, step),
+    )
+
+
+def _plan(rules: Rules, problem: Problem, state: State, errors: Array, reluctance: Array) -> _Plan:
     taps = len(state.wavelet)
     width = (CELLS + 1) * _most_stride(taps)
     reach = population.reach(rules, taps, len(problem.possible))
     samples = -(-(width + echoes.span(taps) + MOST_ORDER) // _LANES) * _LANES
-    medium = window.medium_of(state)
+    medium = window.medium_of(state, samples, overhang=(width, 2 * width + _LANES))
+    pulls = medium.roots**2 * _overhung(errors, taps, width)
     potential = population.pair_potential(rules, state, width + reach + 1, reluctance)
     return _Plan(
         width=width,
         reach=reach,
         samples=samples,
-        medium=medium._replace(roots=_overhung(medium.roots, width)),
+        medium=medium,
+        far_pulls=tails.accumulated(pulls[::-1], state.shapes.decay)[::-1],
         scanner=_scanner(state, width, samples),
         possible=arrays.pad(problem.possible, width, width),
         site_count=problem.site_count,
@@ -144,7 +164,7 @@ def _scanner(state: State, width: int, samples: int) -> Scanner:
     whitened = noise.whitened_wavelet(state)
     stride = stride_of(state)
     lead = width + echoes.margin(len(state.wavelet))
-    padded = arrays.pad(whitened, lead, width + samples - lead - len(whitened))
+    padded = arrays.pad(tails.extended(whitened, state.shapes.decay, width + samples - lead - len(whitened)), lead, 0)
 
     def fill(cell: Array, rows: Array) -> Array:
         middle = cell * stride + lax.div(stride, jnp.int32(2))
@@ -202,16 +222,13 @@ def _move(
         return total + stays * arrays.cut(plan.both_ways, width + 2 * reach - arrays.at(near.places, index), width)
 
     counts = now.counts - _movable_counts(slots, dtype)
-    log_odds = (
-        population.log_odds(problem.priors.rate, jnp.sum(counts) + filled[RESHAPED], plan.site_count)
-        - state.tuning.clutter
-    )
+    log_odds = population.log_odds(problem.priors.rate, jnp.sum(counts) + filled[RESHAPED], plan.site_count)
     # An event is picked from one more than its absence is, and has a cell's sites to choose from.
     rest = (last - first - filled[PLACED]).astype(dtype)
     log_odds += jnp.log(jnp.where(manner.greedy, 1, plan.scanner.stride * (rest + 1) / (rest + 2)))
     log_odds -= lax.fori_loop(jnp.int32(0), near.length, repel, jnp.zeros(width, dtype))
     setting = moves.Setting(
-        medium=window.cut(plan.medium, start, plan.samples),
+        medium=window.cut(plan.medium, start),
         scanner=plan.scanner,
         rigid=state.rigid,
         counts=counts,
@@ -222,14 +239,17 @@ def _move(
         anneals=manner.anneals,
         greedy=manner.greedy,
     )
-    residual = arrays.cut(now.residual, start, plan.samples)
+    far_root = setting.medium.roots[-1]
+    far_first = arrays.divide(arrays.at(plan.far_pulls, start + plan.samples - 1), far_root)
+    residual = jnp.append(arrays.cut(now.residual, start, plan.samples - 1), far_first + far_root * now.far_change)
     outcome = moves.move(rules, setting, slots, residual, now.workspace, moves.dice_of(uniform, normal))
 
     def keep(now: _Progress) -> _Progress:
         return now._replace(
             events=_written(now.events, slots, outcome, state.spike_var, start - width, lead=width + reach),
             counts=counts + _movable_counts(outcome.slots, dtype),
-            residual=arrays.paste(now.residual, start, outcome.residual),
+            residual=arrays.paste(now.residual, start, outcome.residual[:-1]),
+            far_change=arrays.divide(outcome.residual[-1] - far_first, far_root),
         )
 
     # A reshaping that finds nothing to reshape does nothing, as it would in an empty window.

@@ -20,6 +20,7 @@ def events(fit: Fit, min_probability: float = 0.5) -> dict[str, np.ndarray]:
         Columns that `pandas.DataFrame` takes. `trace` counts traces in C order, `time` is in samples and `sample` is
         the nearest whole one. `misfit` is the share of the echo's energy that is off the wavelet's shape. These,
         `amplitude`, `time_std` and `amplitude_std` hold given that the event is there, which has `probability`.
+        `clipped` says that the echo touches a saturated sample.
     """
     if not 0 <= min_probability <= 1:
         raise ValueError(f"min_probability must lie between 0 and 1, not {min_probability!r}")
@@ -56,6 +57,7 @@ def events(fit: Fit, min_probability: float = 0.5) -> dict[str, np.ndarray]:
         "amplitude_std": deviation(moments.amplitude, moments.amplitude_square),
         "probability": np.minimum(expected[kept], 1),
         "misfit": mean(moments.misfit),
+        "clipped": mean(moments.clipped) > 0.5,
     }
     order = np.lexsort((time, table["trace"]))
     return {name: column[order] for name, column in table.items()}

@@ -1,12 +1,12 @@
 """What is read off each draw, and averaged."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._numerics import arrays
-from jbg.deconvolution import echoes, population
+from jbg.deconvolution import echoes, noise, population
 from jbg.deconvolution.model import DELAY_MODE, MOST_ORDER, WAVELET_MODE, Event, Kind, Problem, Shapes, State
 
 _NEWTON_STEPS = 2
@@ -16,7 +16,7 @@ class Arrivals(NamedTuple):
     """Moments of the events nearest to each sample, from which `jbg.events` makes its table.
 
     Each is the posterior mean of a sum over those events: of 1, of their amplitudes, of their times after the
-    sample, of the squares of both, and of their misfits.
+    sample, of the squares of both, of their misfits, and of whether they touch a rail.
     """
 
     probability: Array
@@ -25,10 +25,11 @@ class Arrivals(NamedTuple):
     offset: Array
     offset_square: Array
     misfit: Array
+    clipped: Any
 
 
 class Tally(NamedTuple):
-    """The first four fields have an entry a site, and the next two an entry a sample."""
+    """The first four fields have an entry a site, and the next four an entry a sample."""
 
     signal: Array
     signal_square: Array
@@ -36,6 +37,8 @@ class Tally(NamedTuple):
     arrivals: Arrivals
     echoes: Array
     baseline: Array
+    repaired: Array
+    weights: Array
     whitener: Array
     rate: Array
     spike_var: Array
@@ -77,7 +80,10 @@ def read(shapes: Shapes, event: Event) -> Reading:
 
 
 def on_sites(state: State) -> tuple[Array, Arrivals]:
-    """The signal, in which each event is shared between the sites on either side of it; and the arrivals."""
+    """The signal, in which each event is shared between the sites on either side of it; and the arrivals.
+
+    Which of those are clipped does not depend on the draw, and is left for the end.
+    """
     shapes = state.shapes
     sites = len(state.events.kind)
 
@@ -88,14 +94,14 @@ def on_sites(state: State) -> tuple[Array, Arrivals]:
         )
         late = jnp.clip(delay - (before - site).astype(delay.dtype), 0, 1)
         offset = delay - (nearest - site).astype(delay.dtype)
-        moments = Arrivals(jnp.ones_like(delay), amplitude, amplitude**2, offset, offset**2, misfit)
+        moments = Arrivals(jnp.ones_like(delay), amplitude, amplitude**2, offset, offset**2, misfit, clipped=None)
         signal = arrays.add_at(totals[0], before, amplitude * jnp.stack([1 - late, late]))
-        return signal, arrays.add_at(totals[1], nearest, jnp.stack(moments)[None])
+        return signal, arrays.add_at(totals[1], nearest, jnp.stack(moments[:-1])[None])
 
     dtype = state.wavelet.dtype
-    blank = jnp.zeros(sites + 1, dtype), jnp.zeros((sites, len(Arrivals._fields)), dtype)
+    blank = jnp.zeros(sites + 1, dtype), jnp.zeros((sites, len(Arrivals._fields) - 1), dtype)
     signal, moments = echoes.over_events(state, add_event, blank)
-    return signal[:-1], Arrivals(*moments.T)
+    return signal[:-1], Arrivals._make([*moments.T, None])
 
 
 def tally(problem: Problem, state: State) -> Tally:
@@ -106,7 +112,9 @@ def tally(problem: Problem, state: State) -> Tally:
         spikes=jnp.minimum(arrivals.probability, 1),
         arrivals=arrivals,
         echoes=state.echoes[MOST_ORDER:],
-        baseline=state.baseline.tangents[0],
+        baseline=noise.whole_baseline(state),
+        repaired=state.repairs.values,
+        weights=state.noise.weights,
         whitener=state.noise.whitener,
         rate=population.mean_rate(problem, state),
         spike_var=state.spike_var,

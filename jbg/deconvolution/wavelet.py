@@ -1,24 +1,38 @@
 """The wavelet given everything else. The echoes are linear in it, so this is a regression."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays, toeplitz
-from jbg.deconvolution import echoes, noise, population, wavelet_prior
-from jbg.deconvolution.model import MOST_ORDER, WAVELET_MODE, Event, Problem, State
+from jbg.deconvolution import echoes, noise, population, transients, wavelet_prior
+from jbg.deconvolution.model import MOST_ORDER, WAVELET_MODE, Event, Problem, State, Transient
 
 _RIDGE = 1e-4  # of the information's diagonal, which keeps it positive definite in float32
+_STEP_RIDGE = 1e-5
+_PROBE = 0.1
+# For each column of a step, what is added to the transient's three logarithms and to its time. The first column is
+# the free taps' direction, and the second the transient as it is.
+_PROBES = _PROBE * np.array([[0, 0, 0, 0], [0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, -1]])
+_MOST_TRANSIENT_STEP = 0.4  # in those logarithms
 
 
 def information(state: State) -> Array:
     """The first row of the taps' precision, which would be a Toeplitz matrix but for the ends, gaps and shapes."""
     taps = len(state.wavelet)
-    # Each event counts as much as the sample under its peak.
-    weights = arrays.pad(state.noise.weights, taps - 1, taps - 1)
-    weights = arrays.cut(weights, state.shapes.geometry.peak.astype(jnp.int32), len(state.events.kind))
+    # Each event counts as much as the sample under its peak, bursts included. At an end, a gap or a change of
+    # regime the mean of the samples under it may be more, and the taps must pay for what they can fit there.
+    sites = len(state.events.kind)
+    padded = arrays.pad(jnp.stack([state.noise.weights, state.tuning.weights], 1), taps - 1, taps - 1)
+    at_peak, plain = arrays.cut(padded, state.shapes.geometry.peak.astype(jnp.int32), sites).T
+    reach = (taps - 1) // 2
+    means = arrays.moving_sum(padded[:, 1], reach)[reach:][:sites] / (2 * reach + 1)
+    weights = jnp.where(plain > 0, arrays.divide(at_peak, plain), 1) * jnp.maximum(plain, means)
     signal = noise.whiten(population.amplitudes(state) * jnp.sqrt(weights), state.noise.whitener)
     lags = arrays.lagged_products(arrays.pad(signal, 0, taps - 1), signal) / state.noise.variance
     return lags + (jnp.arange(taps) == 0) * (_RIDGE * lags[0] + 1e-12)
@@ -26,12 +40,29 @@ def information(state: State) -> Array:
 
 def improve(state: State, errors: Array, shrinks: Array) -> State:
     """One step toward the least-squares wavelet, in O(nL), and then to unit energy. It is exact along its direction."""
+    taps = len(state.wavelet)
+    free = jnp.arange(taps) < state.free_taps
     gradient = single_kernel(_gradient)(state, errors)
     lags = information(state)
-    direction = single_kernel(toeplitz.solve)(lags, gradient)
-    wavelet = state.wavelet + _step_length(state, errors, direction) * direction
-    wavelet = jnp.where(shrinks, single_kernel(wavelet_prior.shrunk)(wavelet, lags), wavelet)
-    return single_kernel(_with_wavelet)(state, wavelet)
+    direction = free * single_kernel(toeplitz.solve)(lags, gradient, state.free_taps)
+    step, transient = single_kernel(_step)(state, errors, direction)
+    remainder = state.wavelet - transients.wavelet_of(state.transient, taps) + step * direction
+    remainder = jnp.where(shrinks, single_kernel(wavelet_prior.shrunk)(remainder, lags), remainder)
+    wavelet = free * remainder + transients.wavelet_of(transient, taps)
+    return single_kernel(_with_wavelet)(state._replace(transient=transient), wavelet)
+
+
+def simplified(state: State) -> tuple[Array, Array]:
+    """The wavelet, at unit energy, with no more freedom than the data support; and what that takes from ln p."""
+    taps = len(state.wavelet)
+    lags = single_kernel(information)(state)
+    transient = transients.wavelet_of(state.transient, taps)
+    remainder, first, cost = wavelet_prior.simplified(state.wavelet - transient, lags)
+    remainder *= jnp.arange(taps) < state.free_taps
+    chosen = jnp.where(state.transient.height != 0, remainder + transient, arrays.shift(remainder, -first))
+    # Each of the two time constants is known about as well as one tap is.
+    transient_cost = jnp.log1p(lags[0] * arrays.matmul(transient, transient))
+    return chosen / jnp.linalg.norm(chosen), jnp.where(state.free_taps > 0, cost, 0) + transient_cost
 
 
 def draw(problem: Problem, state: State, errors: Array, key: Array) -> State:
@@ -42,13 +73,13 @@ def draw(problem: Problem, state: State, errors: Array, key: Array) -> State:
     taps = len(state.wavelet)
     dtype = state.wavelet.dtype
     tap_key, scale_key = jax.random.split(key)
-    columns = lax.map(lambda unit: _response(state, unit), jnp.eye(taps, dtype=dtype))
+    columns = lax.map(lambda unit: _response(state, unit, state.shapes.decay), jnp.eye(taps, dtype=dtype))
     weighted = columns * state.noise.weights / state.noise.variance
     factor = jnp.linalg.cholesky(arrays.matmul(weighted, columns.T) + taps * jnp.eye(taps, dtype=dtype))
     gradient = arrays.matmul(weighted, errors) - taps * state.wavelet
     pull = solve_triangular(factor, gradient, lower=True) + jax.random.normal(tap_key, (taps,), dtype)
     wavelet = state.wavelet + solve_triangular(factor, pull, trans="T", lower=True)
-    state = state._replace(wavelet=wavelet, shapes=echoes.shapes_of(wavelet, state.shapes.geometry))
+    state = state._replace(wavelet=wavelet, shapes=echoes.shapes_of(wavelet, state.shapes.geometry, state.shapes.decay))
 
     shape, scale = problem.priors.spike_var
     square = (taps * jnp.sum(wavelet**2) / 2 + scale / state.spike_var) / jax.random.gamma(
@@ -62,17 +93,17 @@ def _rescaled(state: State, scale: Array) -> State:
     """The same echoes, from larger events and a smaller wavelet."""
     return state._replace(
         wavelet=state.wavelet / scale,
+        transient=state.transient._replace(height=state.transient.height / scale),
         shapes=state.shapes._replace(tables=state.shapes.tables / scale),
         events=state.events._replace(coefficients=state.events.coefficients * scale),
         spike_var=state.spike_var * scale**2,
     )
 
 
-def _response(state: State, wavelet: Array) -> Array:
+def _response(state: State, wavelet: Array, decay: Array) -> Array:
     """What the events would add to the innovations, had they this wavelet."""
-    return arrays.convolve(
-        single_kernel(echoes.synthesise)(state, echoes.shapes_of(wavelet, state.shapes.geometry)), state.noise.whitener
-    )
+    shapes = echoes.shapes_of(wavelet, state.shapes.geometry, decay)
+    return arrays.convolve(single_kernel(echoes.synthesise)(state, shapes), state.noise.whitener)
 
 
 def _gradient(state: State, errors: Array) -> Array:
@@ -95,13 +126,35 @@ def _gradient(state: State, errors: Array) -> Array:
     return echoes.over_events(state, add_event, jnp.zeros_like(state.wavelet))
 
 
-def _step_length(state: State, errors: Array, direction: Array) -> Array:
-    column = _response(state, direction)
-    weighted = state.noise.weights * column
-    return arrays.divide(arrays.matmul(weighted, errors), arrays.matmul(weighted, column))
+def _step(state: State, errors: Array, direction: Array) -> tuple[Array, Transient]:
+    """How far to go along the direction, and the new transient, by Gauss-Newton with finite differences.
+
+    A slower rise is much like a later one, and a decay like a level. So those two are fitted too, though not kept.
+    """
+    taps = len(direction)
+    old = state.transient
+
+    def respond(index: Array, columns: Array) -> Array:
+        probe = arrays.at(jnp.asarray(_PROBES, errors.dtype), index)
+        transient = transients.moved(old, probe[:-1])
+        wavelet = jnp.where(index == 0, direction, transients.wavelet_of(transient, taps, delay=probe[-1]))
+        column = _response(state, wavelet, transients.decay_of(transient))
+        return arrays.put(columns, index, column - (index > 1) * columns[1])
+
+    level = (old.height != 0) * jnp.ones_like(errors)
+    count = jnp.where(old.height != 0, len(_PROBES), 1).astype(jnp.int32)
+    columns = lax.fori_loop(jnp.int32(0), count, respond, arrays.pad(level[None], len(_PROBES), 0))
+    weighted = state.noise.weights * columns
+    products = lax.map(partial(arrays.matmul, weighted), columns)
+    products += jnp.eye(len(columns), dtype=errors.dtype) * jnp.where(products > 0, _STEP_RIDGE * products, 1)
+    steps = arrays.solve_definite(products, arrays.matmul(weighted, errors))
+    logs = steps[1:4] * jnp.array([1, _PROBE, _PROBE], errors.dtype)
+    trust = _MOST_TRANSIENT_STEP / jnp.maximum(jnp.linalg.norm(logs), _MOST_TRANSIENT_STEP)
+    return trust * steps[0], transients.moved(old, trust * logs)
 
 
 def _with_wavelet(state: State, wavelet: Array) -> State:
     norm = jnp.linalg.norm(wavelet)
-    geometry = echoes.geometry_of(wavelet / norm)._replace(peak=state.shapes.geometry.peak)
-    return _rescaled(state._replace(wavelet=wavelet, shapes=echoes.shapes_of(wavelet, geometry)), norm)
+    decay = transients.decay_of(state.transient)
+    geometry = echoes.geometry_of(wavelet / norm, decay)._replace(peak=state.shapes.geometry.peak)
+    return _rescaled(state._replace(wavelet=wavelet, shapes=echoes.shapes_of(wavelet, geometry, decay)), norm)

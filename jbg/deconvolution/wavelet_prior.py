@@ -16,15 +16,13 @@ _TAP_WORTH = 4.0  # what a tap at either end must add to 2 ln p, on average, to 
 _FINAL_MARGIN = 1.5
 _ANNEALING_MARGIN = 2.0
 _FREQUENCY_REACH = 2  # neighbours either way
+_RATIO_COST = 1.0  # in 2 ln p, for each frequency whose prior variance is fitted
 _TAPS_A_REACH = 16  # A tap's neighbourhood grows with the wavelet's length, as its features do.
 _LEAST_PRECISION = 1e-4  # of any frequency, as a share of the mean
 
 
-def simplified(wavelet: Array, lags: Array) -> tuple[Array, Array]:
-    """The wavelet without the ends and frequencies that are only noise, and what its freedom takes from ln p.
-
-    It has unit energy, and is moved to start at tap 0.
-    """
+def simplified(wavelet: Array, lags: Array) -> tuple[Array, Array, Array]:
+    """The wavelet without the ends and frequencies that are only noise, its first tap, and its cost in ln p."""
     taps = len(wavelet)
     information = toeplitz.matrix(lags)
     kept = _worthwhile_taps(wavelet, information)
@@ -36,16 +34,18 @@ def simplified(wavelet: Array, lags: Array) -> tuple[Array, Array]:
 
     masked = jnp.where(kept[:, None] & kept, information, jnp.eye(taps, dtype=wavelet.dtype))
     short = cho_solve(cho_factor(masked, lower=True), kept * arrays.matmul(information, wavelet))
-    short_cost = count * jnp.mean(jnp.log1p(precision / count)) + distance(short)
+    scores = arrays.matmul(jnp.asarray(_cosines(taps), wavelet.dtype), short) ** 2 * precision
+    short_cost = count * jnp.mean(jnp.log1p(precision / count)) + jnp.sum(scores / (1 + precision / count))
+    short_cost += distance(short)
 
     smooth, ratios = _band_limited(short, precision, _FINAL_MARGIN)
     smooth *= kept
     band_cost = 2 * jnp.log(1 + count)  # of the band's two edges
-    smooth_cost = count * jnp.mean(jnp.log1p(ratios)) + distance(smooth) + band_cost
+    by_frequency = jnp.log1p(ratios) + scores * _gain(ratios) / (1 + ratios) + _RATIO_COST * (ratios > 0)
+    smooth_cost = count * jnp.mean(by_frequency) + distance(smooth) + band_cost
 
     chosen = jnp.where(smooth_cost < short_cost, smooth, short)
-    chosen = jnp.where(jnp.any(chosen != 0), arrays.shift(chosen, -jnp.argmax(kept)), wavelet)
-    return chosen / jnp.linalg.norm(chosen), jnp.minimum(short_cost, smooth_cost) / 2
+    return jnp.where(jnp.any(chosen != 0), chosen, wavelet), jnp.argmax(kept), jnp.minimum(short_cost, smooth_cost) / 2
 
 
 def shrunk(wavelet: Array, lags: Array) -> Array:

@@ -1,9 +1,10 @@
 """A window of sites: the events lifted out of it, and the regression of its samples on their modes.
 
-Here the samples are whitened and scaled to unit noise.
+Here the samples are whitened and scaled to unit noise. Past their spans all echoes decay alike, so a window's last
+sample stands for the whole rest of the trace.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array, lax
 
 from jbg._numerics import arrays, regression
 from jbg._numerics.regression import Regression
-from jbg.deconvolution import echoes, noise, population
+from jbg.deconvolution import echoes, noise, population, tails
 from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Shapes, State
 
 # A move lifts events into slots. It may move, make or remove the one in the first, and reshape the one in the
@@ -26,12 +27,17 @@ class Medium(NamedTuple):
 
     Attributes:
         roots: The root of each innovation's precision, padded so that site k's span starts at entry k.
+        far_roots: The same for a last sample: the norm of a decay that is 1 there.
+        fading: In a window, zeros for each of its samples, and then the decay's powers.
     """
 
     shapes: Shapes
     whitener: Array
     spike_var: Array
+    alike: Array
     roots: Array
+    far_roots: Any
+    fading: Any
 
 
 class Placed(NamedTuple):
@@ -41,20 +47,27 @@ class Placed(NamedTuple):
     event: Event
 
 
-def medium_of(state: State) -> Medium:
-    """The medium of the whole trace."""
-    taps = len(state.wavelet)
+def medium_of(state: State, samples: int, overhang: tuple[int, int] = (0, 0)) -> Medium:
+    """The medium of the whole trace, for windows of this many samples that may overhang its ends."""
+    decay = state.shapes.decay
+    precisions = echoes.by_span(state.noise.weights / noise.heated_variance(state), len(state.wavelet), MOST_ORDER)
+    precisions = arrays.pad(precisions, *overhang)
     return Medium(
         shapes=state.shapes,
         whitener=state.noise.whitener,
         spike_var=state.spike_var,
-        roots=echoes.by_span(jnp.sqrt(state.noise.weights / noise.heated_variance(state)), taps, MOST_ORDER),
+        alike=state.alike,
+        roots=jnp.sqrt(precisions),
+        far_roots=jnp.sqrt(tails.accumulated(precisions[::-1], decay**2)[::-1]),
+        fading=arrays.pad(tails.powers(decay, samples), samples, 0),
     )
 
 
-def cut(medium: Medium, start: Array, samples: int) -> Medium:
-    """The medium of the sites from `start` on."""
-    return medium._replace(roots=arrays.cut(medium.roots, start, samples))
+def cut(medium: Medium, start: Array) -> Medium:
+    """The medium of a window whose sites start here."""
+    last = len(medium.fading) // 2 - 1
+    roots = arrays.put(arrays.cut(medium.roots, start, last + 1), last, arrays.at(medium.far_roots, start + last))
+    return medium._replace(roots=roots, far_roots=None)
 
 
 def slot_of(slots: Placed, index: Array | int) -> Placed:
@@ -66,19 +79,20 @@ def with_slot(slots: Placed, index: Array | int, placed: Placed) -> Placed:
 
 
 def whitened(medium: Medium, site: Array, shape: Array) -> Array:
-    """What a shape over a site's span adds to the scaled innovations, from the start of that span."""
-    filtered = noise.whiten(arrays.pad(shape, 0, MOST_ORDER), medium.whitener)
-    return filtered * arrays.cut(medium.roots, site, len(filtered))
+    """What a shape over a site's span adds to a window's scaled innovations."""
+    samples = len(medium.roots)
+    filtered = noise.whiten(jnp.append(shape, shape[-1] * medium.fading[samples:][:MOST_ORDER]), medium.whitener)
+    tail = filtered[-1] * arrays.cut(medium.fading, samples - len(filtered) - site, samples)
+    return medium.roots * arrays.paste(tail, site, filtered)
 
 
 def add_event(medium: Medium, fit: Regression, placed: Placed) -> Regression:
     """The regression with a column for each of an event's modes."""
     deviations = population.deviations(placed.event, medium.spike_var)
-    blank = jnp.zeros_like(medium.roots)
 
     def add_mode(index: Array, fit: Regression) -> Regression:
         shape = arrays.at(deviations, index) * echoes.mode(medium.shapes, placed.event, index)
-        return regression.add(fit, arrays.paste(blank, placed.site, whitened(medium, placed.site, shape)))
+        return regression.add(fit, whitened(medium, placed.site, shape))
 
     return lax.fori_loop(jnp.int32(0), echoes.mode_count(placed.event.kind), add_mode, fit)
 
@@ -123,7 +137,7 @@ def lift(medium: Medium, slots: Placed, residual: Array) -> Array:
         site, event = slot_of(slots, index)
 
         def add_echo(residual: Array) -> Array:
-            return arrays.add_at(residual, site, whitened(medium, site, echoes.echo(medium.shapes, event)))
+            return residual + whitened(medium, site, echoes.echo(medium.shapes, event))
 
         return arrays.when(event.kind != Kind.NONE, add_echo, residual)
 

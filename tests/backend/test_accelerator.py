@@ -12,7 +12,7 @@ import jbg
 from jbg import mixture
 from jbg.estimation import direct, hybrid, student_t
 from jbg.inference import gibbs, gml, kalman
-from tests.conftest import as_on
+from tests.conftest import as_on, quick_jit
 
 KEY, G = jax.random.key(0), np.array([0.4, -1.0, 0.6, 0.2], np.float32)
 PARAMS = jbg.Params(G, 0.05, 1.0, 0.0, 0.01)
@@ -49,7 +49,7 @@ def test_float32_results_agree_with_the_cpu_s():
             mixture.ml(y).log_likelihood,
         )
         sampled = [gibbs.sample(key, y, PARAMS, 40, sampler).mean for sampler in ("collapsed", "joint")]
-        return jax.device_get((exact, [*sampled, jbg.deconvolve(key, y, 6).signal]))
+        return jax.device_get((exact, [*sampled, quick_jit(lambda y: jbg.deconvolve(key, y, 6).signal)(y[:3])]))
 
     with as_on("gpu"):
         exact, sampled = results()

@@ -3,27 +3,38 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special, stats
+from scipy import linalg, special, stats
 
 from jbg._backend.listing import listing
 from jbg.deconvolution import baseline, chain, echoes, levels, model
-from jbg.deconvolution.model import MOST_ORDER, Event, Kind
+from jbg.deconvolution.model import MOST_ORDER, Event, Kind, KnownColour, Repairs, Samples
 from jbg.estimation.bayesian import Priors
-from jbg.inference.problem import Observed
 
 PRIORS = Priors(rate=(2.0, 24.0), spike_var=(3.0, 4.0), noise_var=(3.0, 0.5), offset_var=0.5)
-ORDERS = special.softmax(-model.ORDER_COST * np.arange(MOST_ORDER + 1))
+COLOURS = np.r_[
+    np.exp(-model.ORDER_COST * np.arange(MOST_ORDER + 1)), [model.BACKGROUND_WEIGHT] * len(model.BACKGROUNDS)
+]
+COLOURS /= COLOURS.sum()
+ALIKE = stats.norm(np.sqrt(2), np.sqrt(2) * model.ALIKE_DEVIATION)
 STRETCH = stats.laplace(scale=model.STRETCH_SCALE)
 
 
-def problem_of(trace, seen, taps):
-    rows = Observed(jnp.array(trace * seen, float)[None], jnp.array(seen, float)[None])
-    return chain.problem_of(rows, taps, PRIORS)._replace(least_noise_var=jnp.zeros(()))
+def problem_of(trace, seen, taps, rail=0.0):
+    trace, seen, rail, zeros = (jnp.array(values * seen, float)[None] for values in (trace, 1, rail, 0))
+    rows = Samples(trace, trace, zeros, seen, rail, zeros, zeros, zeros)
+    known = KnownColour(order=-1, whitener=jnp.zeros(MOST_ORDER + 1))
+    return chain.problem_of(rows, taps, PRIORS, known)._replace(least_noise_var=jnp.zeros(()))
 
 
-def blank_state(problem, wavelet, rigid, **tuning):
+def background_whitener(wavelet, strength):
+    """The best predictor of white noise plus a background through the wavelet, from the samples before."""
+    lags = np.correlate(np.pad(wavelet, (0, MOST_ORDER)), wavelet) * strength + np.eye(MOST_ORDER + 1)[0]
+    return np.r_[1, -linalg.solve_toeplitz(lags[:-1], lags[1:])]
+
+
+def blank_state(problem, wavelet, rigid, decay=0.0, **tuning):
     """A state whose tuning is as sampling would find it: cold, and otherwise as given."""
-    state = chain.init(problem, jnp.array(wavelet), rigid)
+    state = chain.init(problem, jnp.array(wavelet), rigid, decay)
     tuning = {"hot_var": 0.0, "least_spike_var": 0.0, "rate": 0.05, "loose_share": 0.3} | tuning
     return state._replace(
         tuning=state.tuning._replace(**{name: jnp.array(value, float) for name, value in tuning.items()})
@@ -34,7 +45,7 @@ def completed(problem, state):
     """The state with everything that follows from its variables worked out."""
     kinds = state.events.kind
     state = state._replace(
-        shapes=echoes.shapes_of(state.wavelet, state.shapes.geometry),
+        shapes=echoes.shapes_of(state.wavelet, state.shapes.geometry, state.shapes.decay),
         listed=listing(kinds != Kind.NONE),
         counts=jnp.bincount(jnp.minimum(kinds, Kind.LOOSE), 1.0 * (kinds != Kind.NONE), length=len(Kind)),
         noise=state.noise._replace(weights=levels.weights(state.tuning.weights, state.noise.levels)),
@@ -64,14 +75,14 @@ def draw_kinds(rng, shape, rigid):
 
 
 def log_interaction(rules, state, sites):
-    """What the pairs of events, and the clutter, take from the log prior."""
+    """What the pairs of events take from the log prior."""
     geometry, gaps = state.shapes.geometry, np.subtract.outer(sites, sites)
     gaps = gaps[gaps > 0]
     near = gaps[gaps <= len(state.wavelet) // 2] if not state.rigid else gaps[:0]
-    if np.any(gaps < rules.min_distance) or np.any(near * float(geometry.frequency) < model.CORE_TURN):
+    if np.any(gaps < rules.min_distance) or np.any(near * float(geometry.sharpness) < model.CORE_TURN):
         return -np.inf
     crowded = np.sum(near <= model.CROWDING_SPACINGS * float(geometry.spacing))
-    return -float(state.tuning.repulsion) * crowded - float(state.tuning.clutter) * len(sites)
+    return -float(state.tuning.repulsion) * crowded
 
 
 def draw_state(rng, rules, blank):
@@ -85,9 +96,12 @@ def draw_state(rng, rules, blank):
         pass
     kinds = present * draw_kinds(rng, (sites,), rigid)
     delay, stretch, size = draw_marks(rng, kinds, rigid)
+    alike = rng.random() < model.ALIKE_CHANCE
     standard = rng.normal(size=(sites, model.MODES))
     if rules.positive or not rigid:
-        standard[:, 0] = rng.rayleigh(size=sites) * (1 if rules.positive else rng.choice([-1, 1], sites))
+        typical = alike & (rng.random(sites) < model.ALIKE_SHARE)
+        standard[:, 0] = np.where(typical, ALIKE.rvs(sites, random_state=rng), rng.rayleigh(size=sites))
+        standard[:, 0] *= 1 if rules.positive else rng.choice([-1, 1], sites)
     coefficients = standard * model.DEVIATIONS[kinds] * np.sqrt(spike_var * model.SIZES[size])[:, None]
 
     path = [0] * (len(blank.noise.levels) + 2)
@@ -96,16 +110,27 @@ def draw_state(rng, rules, blank):
             path[block] = rng.choice(len(model.LEVELS), p=model.LEVEL_STEPS[path[block - 1]])
         if path[-1] == 0:
             break
-    order, drift = rng.choice(len(ORDERS), p=ORDERS), rng.choice(len(model.DRIFT_VARS), p=model.DRIFT_WEIGHTS)
+    colour = rng.choice(len(COLOURS), p=COLOURS)
+    if colour <= MOST_ORDER:
+        whitener = np.r_[1, rng.normal(size=colour), np.zeros(MOST_ORDER - colour)]
+    else:
+        whitener = background_whitener(blank.tuning.background_wavelet, model.BACKGROUNDS[colour - MOST_ORDER - 1])
+    while True:
+        wild = (rng.random(len(blank.tuning.weights)) < model.WILD_RATE) & (blank.tuning.weights > 0)
+        if np.all(np.diff(np.flatnonzero(wild)) > model.WILD_REACH):
+            break
+    drift = rng.choice(len(model.DRIFT_VARS), p=model.DRIFT_WEIGHTS)
     steps = rng.normal(size=blank.baseline.knots.shape[1])
     steps *= np.sqrt([PRIORS.offset_var, *[model.DRIFT_VARS[drift]] * (len(steps) - 1)])
     return blank._replace(
         events=Event(kinds, delay, stretch, size, coefficients),
         spike_var=spike_var,
+        alike=np.array(alike),
+        repairs=Repairs(blank.repairs.values + wild * rng.normal(size=len(wild)), wild),
         wavelet=rng.normal(0, taps**-0.5, taps),
         noise=blank.noise._replace(
-            whitener=np.r_[1, rng.normal(size=order), np.zeros(MOST_ORDER - order)],
-            order=np.int32(order),
+            whitener=whitener,
+            colour=np.int32(colour),
             variance=PRIORS.noise_var[1] / rng.gamma(PRIORS.noise_var[0]),
             levels=np.array(path[1:-1], np.int32),
         ),
@@ -129,7 +154,13 @@ def noise_std(state, sample):
     return jnp.sqrt(state.noise.variance * level / state.tuning.weights[sample])
 
 
+def draw_wild(key, count):
+    side = jax.random.uniform(key, (count,), minval=-1)
+    return jnp.sign(side) * jnp.expm1(jnp.abs(side) * np.log1p(model.WILDEST))
+
+
 def draw_trace(key, state, seen):
+    """The true values, less the baseline's jumps."""
     normal, trace = jax.random.normal(key, seen.shape), jnp.zeros(MOST_ORDER + len(seen))
     for sample in np.flatnonzero(seen):
         trace = trace.at[MOST_ORDER + sample].set(
@@ -141,10 +172,15 @@ def draw_trace(key, state, seen):
 def log_density(rules, state, trace, seen):
     """ln p(trace, state), less a constant, in the measure that `density.py` states."""
     events, normal = state.events, lambda values: -np.sum(np.square(values)) / 2
+    wild = np.abs(trace[state.repairs.wild])
+    trace = state.repairs.values - state.tuning.jumps
     padded = np.r_[np.zeros(MOST_ORDER), trace * seen]
     total = sum(
         stats.norm.logpdf(trace[k], predicted(state, padded, k), noise_std(state, k)) for k in np.flatnonzero(seen)
     )
+
+    total += np.sum(special.logit(model.WILD_RATE) - np.log(2 * np.log1p(model.WILDEST) * (1 + wild)))
+    total += np.log(model.ALIKE_CHANCE if state.alike else 1 - model.ALIKE_CHANCE)
 
     sites = np.flatnonzero(events.kind)
     total += special.betaln(PRIORS.rate[0] + len(sites), PRIORS.rate[1] + len(events.kind) - len(sites))
@@ -160,8 +196,9 @@ def log_density(rules, state, trace, seen):
         )
         total += normal(standard)
         if rules.positive or not state.rigid:
+            share = state.alike * model.ALIKE_SHARE
             total += (
-                stats.rayleigh.logpdf(abs(standard[0]))
+                np.log((1 - share) * stats.rayleigh.pdf(abs(standard[0])) + share * ALIKE.pdf(abs(standard[0])))
                 - (not rules.positive) * np.log(2)
                 - stats.norm.logpdf(standard[0])
             )
@@ -175,7 +212,7 @@ def log_density(rules, state, trace, seen):
 
     for variance, (shape, scale) in [(state.spike_var, PRIORS.spike_var), (state.noise.variance, PRIORS.noise_var)]:
         total += stats.invgamma.logpdf(variance, shape, scale=scale) + np.log(variance)
-    total += np.log(ORDERS[state.noise.order]) + normal(state.noise.whitener[1:])
+    total += np.log(COLOURS[state.noise.colour]) + (state.noise.colour <= MOST_ORDER) * normal(state.noise.whitener[1:])
     if not state.rigid:
         path = np.r_[0, state.noise.levels, 0]
         total += np.log(model.LEVEL_STEPS[path[:-1], path[1:]]).sum()

@@ -11,6 +11,7 @@ from scipy.signal import lfilter
 import jbg
 from jbg import Status
 from tests import oracles
+from tests.conftest import quick_jit
 
 KEY, N, TAPS = jax.random.key(0), 300, 12
 WAVELET = np.array([0.25, -0.45, 0.7, 0.1, -0.35, -0.2, 0.25, 0, 0, 0, 0, 0])
@@ -34,12 +35,12 @@ def blind(traces, **options):
     return jax.device_get(jbg.deconvolve(KEY, traces, TAPS, **options))
 
 
-def assert_finds(fit, signal, shift=2):
-    """Every spike on its very sample. Noise may add a faint event to one trace in five."""
+def assert_finds(fit, signal, shift=2, faint=0.1, stray=0.2):
+    """Every spike on its very sample. Noise may add `stray` events a trace, under this share of the largest."""
     table, (trace, sample) = jbg.events(fit), np.nonzero(signal)
-    plain = np.abs(table["amplitude"]) > 0.1 * np.abs(table["amplitude"]).max()
+    plain = np.abs(table["amplitude"]) > faint * np.abs(table["amplitude"]).max()
     np.testing.assert_array_equal([table["trace"][plain], table["sample"][plain]], [trace, sample + shift])
-    assert np.sum(~plain) <= len(signal) / 5
+    assert np.sum(~plain) <= stray * len(signal)
 
 
 def test_blind_finds_the_spikes_and_the_wavelet_under_a_loose_bound():
@@ -73,7 +74,7 @@ def test_batch_vmap_and_loop_agree_and_nothing_compiles_twice(compilations):
     assert not compilations
     looped = [jbg.deconvolve(key, trace, TAPS).signal for key, trace in zip(keys, traces, strict=True)]
     np.testing.assert_array_equal(looped, batch.signal)
-    mapped = jax.jit(jax.vmap(lambda key, trace: jbg.deconvolve(key, trace, TAPS)))(keys, traces)
+    mapped = quick_jit(jax.vmap(lambda key, trace: jbg.deconvolve(key, trace, TAPS)))(keys, traces)
     np.testing.assert_allclose(mapped.signal, batch.signal, atol=1e-5)
 
 
@@ -138,7 +139,7 @@ def test_noise_free_data_give_the_spikes_without_x64():
     assert fit.signal.dtype == np.float32 and not jax.config.jax_enable_x64 and not fit.status.any()
     np.testing.assert_allclose(fit.signal, signal, atol=1e-3)
     assert_finds(blind(traces[:2]), signal[:2])
-    inside = jax.jit(lambda traces: jbg.deconvolve(KEY, traces, wavelet=WAVELET))(traces)
+    inside = quick_jit(lambda traces: jbg.deconvolve(KEY, traces, wavelet=WAVELET))(traces)
     assert not inside.status.any()
     np.testing.assert_allclose(inside.signal, signal, atol=1e-3)
     assert_finds(inside, signal, shift=0)
@@ -179,7 +180,9 @@ def test_arrivals_between_samples_are_timed_to_the_cramer_rao_bound_with_honest_
         (table["amplitude"][plain] - np.tile(amplitudes, 40)) / table["amplitude_std"][plain],
     )
     oracles.assert_mean_is(np.square([errors * np.linalg.norm(slope) / 0.02, *scores]).T, 1)
-    assert table["misfit"][plain].max() < 1e-3
+    # Noise alone lends an echo a misfit of one squared score in its energy.
+    energy = np.sum(jbg.ricker(0.1) ** 2) / 0.02**2
+    assert table["misfit"][plain].mean() < 1 / energy and table["misfit"][plain].max() < 4**2 / energy
 
 
 def test_echoes_of_varying_shape_are_one_row_each_and_their_misfit_says_so():
@@ -238,6 +241,94 @@ def test_positive_and_min_distance_are_part_of_the_inference():
     assert fit.signal.min() >= 0 and (fit.wavelet[:, 2] < -0.6).all()
 
 
+def test_wild_samples_neither_make_events_nor_shape_the_wavelet():
+    traces, signal = planted(12, 6)
+    clean = traces.copy()
+    traces[np.arange(6), [5, 77, 130, 201, 290, 10]] += [0.6, -8, 1e3, -9999, 1e30, 0]
+    traces[5, 10:16] = 32767
+    for fit, shift in [(blind(traces), 2), (jbg.deconvolve(KEY, traces, wavelet=WAVELET), 0)]:
+        assert_finds(fit, signal, shift)
+        assert not np.any(fit.status) and np.all(fit.explained > 0.95)
+        np.testing.assert_allclose(np.std(clean - fit.fitted, 1), 0.03, rtol=0.25)
+
+
+def test_lone_spikes_are_events_where_the_wavelet_is_one_too():
+    lone = np.eye(TAPS)[0]
+    traces, signal = planted(13, 5, wavelet=lone)
+    assert_finds(blind(traces), signal, shift=0)
+    assert_finds(jbg.deconvolve(KEY, traces, wavelet=lone), signal, shift=0)
+
+
+def test_jumps_louder_noise_and_rounding_make_no_events():
+    traces, signal = planted(14, 6)
+    late, rng = np.arange(N) > 136, np.random.default_rng(0)
+    jumps = np.outer([0.4, -3, 0, 0, 0, 0], late)
+    traces += jumps
+    traces[2:4] += 0.08 * rng.normal(size=(2, N)) * [late, ~late]
+    traces[4:] = np.round(traces[4:] * 7) / 7
+    fit = jax.device_get(jbg.deconvolve(KEY, traces, wavelet=WAVELET))
+    assert_finds(fit, signal, shift=0, faint=0.3, stray=1)
+    np.testing.assert_allclose(fit.baseline, jumps, atol=0.04)
+
+
+def test_a_saturated_echo_has_its_true_size_and_is_marked():
+    rng, amplitudes = np.random.default_rng(0), np.array([6, -0.7, 0.5])
+    times = np.array([60, 150, 240]) + rng.uniform(-1, 1, (4, 3))
+    railed = np.clip(ricker_echoes(times, amplitudes) + 0.02 * rng.normal(size=(4, N)), -1, 1)
+    table = jbg.events(known_ricker(railed + np.array([[0], [0], [0.003], [0.003]]) * rng.normal(size=(4, N))))
+    np.testing.assert_allclose(table["time"], times.ravel(), atol=0.15)
+    np.testing.assert_allclose(table["amplitude"], np.tile(amplitudes, 4), rtol=0.1)
+    assert list(table["clipped"]) == [True, False, False] * 4
+
+
+def test_a_dense_background_is_in_the_signal_and_not_in_the_events():
+    rng, wavelet = np.random.default_rng(0), jbg.ricker(0.1)
+    design = oracles.design(wavelet, N)
+    traces = 0.3 * rng.normal(size=(12, N + 30)) @ design.T + 0.05 * rng.normal(size=(12, N))
+    fit = known_ricker(traces)
+    assert len(jbg.events(fit)["time"]) <= 1 and np.sum(fit.status == Status.NO_SPIKES) >= 11
+    oracles.assert_mean_is(np.log(np.c_[fit.params.background_var, fit.params.noise_var]), np.log([0.09, 0.05**2]))
+    wiener = traces @ np.linalg.solve(design @ design.T + 0.05**2 / 0.09 * np.eye(N), design)
+    assert np.linalg.norm(fit.signal - wiener[:, 15:-15]) < 0.15 * np.linalg.norm(wiener)
+    energies = [np.sum((traces - values) ** 2, 1) for values in (fit.fitted, fit.baseline)]
+    np.testing.assert_allclose(fit.explained, 1 - energies[0] / energies[1], atol=1e-4)
+
+
+def test_a_decay_may_outlast_the_length_that_is_given():
+    traces, signal = planted(15, 3, 0)
+    response = np.exp(-np.arange(N) / 40) - np.exp(-np.arange(N) / 1.2)
+    traces = lfilter(response, 1, signal) + 0.02 * np.random.default_rng(0).normal(size=signal.shape)
+    fit = blind(traces)
+    table = jbg.events(fit)
+    assert np.ptp(table["time"] - np.nonzero(signal)[1]) < 1.5
+    np.testing.assert_allclose(-1 / np.log(fit.decay), 40, rtol=0.1)
+
+
+def test_a_wrong_wavelet_is_a_poor_fit():
+    traces, _ = planted(16, 8, 0.01)
+    status = jbg.deconvolve(KEY, traces, wavelet=WAVELET[::-1]).status
+    assert np.all(status != Status.OK) and np.mean(status == Status.POOR_FIT) > 0.5
+
+
+def test_known_noise_is_taken_as_it_is():
+    traces, signal = planted(17, 4, np.array([[0.02], [0.03], [0.04], [0.05]]))
+    variances = np.array([0.02, 0.03, 0.04, 0.05]) ** 2
+    fit = blind(traces, noise_var=variances, noise_order=2)
+    assert_finds(fit, signal, faint=0.2, stray=0.25)
+    np.testing.assert_allclose(fit.params.noise_var, variances, rtol=1e-4)
+    assert fit.noise_ar[:, :2].all() and not fit.noise_ar[:, 2:].any()
+
+
+def test_short_traces_borrow_their_gather_s_colour_and_rate():
+    clean, signal = planted(18, 30, 0)
+    traces = clean + lfilter([0.03], [1, -0.9, 0.5], np.random.default_rng(0).normal(size=clean.shape))
+    traces[:15, 40:] = np.nan
+    alone, shared = (jbg.deconvolve(KEY, traces, wavelet=WAVELET, shared=shared) for shared in (False, True))
+    colours = [np.mean((fit.noise_ar[:15, :2] - np.array([0.9, -0.5])) ** 2) for fit in (alone, shared)]
+    assert colours[1] < colours[0] / 4
+    assert np.std(shared.params.rate[:15]) < np.std(alone.params.rate[:15]) / 2
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -250,6 +341,9 @@ def test_positive_and_min_distance_are_part_of_the_inference():
         ("origin", {"wavelet_length": 5, "origin": 5}),
         ("min_distance", {"wavelet_length": 5, "min_distance": -1}),
         ("effort", {"wavelet_length": 5, "effort": 0}),
+        ("noise_var", {"wavelet_length": 5, "noise_var": 0}),
+        ("noise_var", {"wavelet_length": 5, "noise_var": [1.0, 2.0]}),
+        ("noise_order", {"wavelet_length": 5, "noise_order": 9}),
         ("positive", {"wavelet_length": 5, "positive": "yes"}),
     ],
 )

@@ -13,6 +13,7 @@ from jbg._backend import streams
 from jbg.deconvolution import echoes, grid, model, noise, population, sweep
 from jbg.deconvolution.model import MOST_ORDER, Event, Kind, Rules
 from tests import oracles
+from tests.conftest import quick_jit
 from tests.deconvolution import prior
 
 SHORT = np.array([1.0, 0.8, 0.3, -0.2])
@@ -34,9 +35,7 @@ def setting(wavelet, rigid, sites, spike_var):
     problem = problem._replace(
         possible=jnp.isin(jnp.arange(len(signal)), jnp.array(sites)), site_count=jnp.array(float(len(sites)))
     )
-    state = prior.blank_state(
-        problem, wavelet, rigid, weights=seen * rng.uniform(0.5, 2, length), repulsion=0.5, clutter=0.2
-    )
+    state = prior.blank_state(problem, wavelet, rigid, weights=seen * rng.uniform(0.5, 2, length), repulsion=0.5)
     state = state._replace(
         spike_var=jnp.array(spike_var),
         noise=state.noise._replace(whitener=jnp.array(WHITENER), variance=jnp.array(0.09)),
@@ -58,7 +57,7 @@ def chains(problem, state, move, record, count=24, sweeps=1000):
         return jnp.mean(lax.scan(lambda *args: advance(seed, *args), state, jnp.arange(sweeps))[1][100:], 0)
 
     return np.asarray(
-        jax.jit(lambda seeds: lax.map(run, seeds))(jax.random.key_data(jax.random.split(jax.random.key(0), count)))
+        quick_jit(lambda seeds: lax.map(run, seeds))(jax.random.key_data(jax.random.split(jax.random.key(0), count)))
     )
 
 

@@ -11,15 +11,19 @@ from scipy import signal, special, stats
 from jbg.deconvolution import (
     baseline,
     caution,
+    colour,
     density,
     echoes,
     levels,
     model,
     noise,
     population,
+    repairs,
+    sweep,
     tally,
     wavelet,
     wavelet_prior,
+    window,
 )
 from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Rules
 from tests import oracles
@@ -37,6 +41,10 @@ NORM = np.linalg.norm(burst(AGES))
 BURST = burst(AGES) / NORM
 
 
+def burst_shapes():
+    return echoes.shapes_of(jnp.array(BURST), echoes.geometry_of(jnp.array(BURST), jnp.zeros(())), jnp.zeros(()))
+
+
 def event(kind, delay=0.0, stretch=0.0, coefficients=(1.0,)):
     return Event(
         jnp.int32(kind),
@@ -47,18 +55,18 @@ def event(kind, delay=0.0, stretch=0.0, coefficients=(1.0,)):
     )
 
 
-def fitted(trace, taps, placed, rigid, whitener=(1.0,), variance=0.04, seen=None):
+def fitted(trace, taps, placed, rigid, whitener=(1.0,), variance=0.04, seen=None, decay=0.0, rail=0.0):
     """A problem, and a state with these events by site."""
-    problem = prior.problem_of(trace, np.ones(len(trace)) if seen is None else seen, len(taps))
-    state = prior.blank_state(problem, taps, rigid)
+    problem = prior.problem_of(trace, np.ones(len(trace)) if seen is None else seen, len(taps), rail)
+    state = prior.blank_state(problem, taps, rigid, decay)
     events = state.events
     for site, one in placed.items():
         events = jax.tree.map(lambda field, value, site=site: field.at[site].set(value), events, one)
-    colour = jnp.pad(jnp.array(whitener), (0, MOST_ORDER + 1 - len(whitener)))
+    whitener = jnp.pad(jnp.array(whitener), (0, MOST_ORDER + 1 - len(whitener)))
     state = state._replace(
         events=events,
         spike_var=jnp.array(2.0),
-        noise=state.noise._replace(whitener=colour, variance=jnp.array(variance)),
+        noise=state.noise._replace(whitener=whitener, variance=jnp.array(variance)),
     )
     return problem, prior.completed(problem, state)
 
@@ -68,7 +76,7 @@ def evenly(count):
 
 
 def test_modes_are_the_wavelet_and_its_slopes_at_any_time_and_stretch(x64):
-    shapes = echoes.shapes_of(jnp.array(BURST), echoes.geometry_of(jnp.array(BURST)))
+    shapes = burst_shapes()
     geometry, margin = jax.device_get(shapes.geometry), echoes.margin(len(BURST))
     age = (np.arange(-20.0 - margin, 21 + margin) - 0.3) / np.exp(0.2)
 
@@ -104,7 +112,7 @@ def test_echoes_on_the_grid_are_a_convolution(x64):
 
 
 def test_a_reading_is_the_matched_filter_s_peak(x64):
-    shapes = echoes.shapes_of(jnp.array(BURST), echoes.geometry_of(jnp.array(BURST)))
+    shapes = burst_shapes()
     one = event(Kind.LOOSE, 0.2, 0.1, [-2.0, 0.3, 0.1, 0.2, 0.1])
     echo, margin = np.asarray(echoes.echo(shapes, one)), echoes.margin(len(BURST))
     times = np.linspace(-1, 1, 4001)
@@ -159,22 +167,66 @@ def test_the_baseline_s_draw_is_the_dense_gaussian_s(x64):
 
 def test_the_colour_s_draw_is_the_dense_regression_s(x64):
     trace = signal.lfilter([0.2], [1, -0.5, 0.25], np.random.default_rng(0).normal(size=60))
-    problem, state = fitted(trace, [1.0], {}, True)
+    problem, state = fitted(trace, [0.8, 0.6], {}, True)
     lagged = np.array([np.r_[np.zeros(lag), trace[:-lag]] for lag in range(1, MOST_ORDER + 1)])
     logs = [
         stats.multivariate_normal.logpdf(trace, cov=0.04 * np.eye(60) + lagged[:order].T @ lagged[:order])
         for order in range(MOST_ORDER + 1)
     ]
-    drawn = jax.vmap(lambda uniform: noise.draw_colour(problem, state, uniform, jnp.zeros(MOST_ORDER), NO, NO))(
-        evenly(2000)
-    )
+    backgrounds = [prior.background_whitener([0.8, 0.6], strength) for strength in model.BACKGROUNDS]
+    logs += [stats.norm.logpdf(signal.lfilter(whitener, 1, trace), scale=0.2).sum() for whitener in backgrounds]
+    drawn = jax.vmap(lambda uniform: colour.draw(problem, state, uniform, jnp.zeros(MOST_ORDER), NO, NO))(evenly(2000))
     np.testing.assert_allclose(
-        np.bincount(drawn.order, minlength=len(logs)) / 2000, special.softmax(logs + np.log(prior.ORDERS)), atol=1e-3
+        np.bincount(drawn.colour, minlength=len(logs)) / 2000, special.softmax(logs + np.log(prior.COLOURS)), atol=1e-3
     )
     mean = np.linalg.solve(lagged[:2] @ lagged[:2].T + 0.04 * np.eye(2), lagged[:2] @ trace)
     np.testing.assert_allclose(
-        drawn.whitener[drawn.order == 2][0], np.r_[1, -mean, np.zeros(MOST_ORDER - 2)], atol=1e-12
+        drawn.whitener[drawn.colour == 2][0], np.r_[1, -mean, np.zeros(MOST_ORDER - 2)], atol=1e-12
     )
+    np.testing.assert_allclose(drawn.whitener[drawn.colour == MOST_ORDER + 3][0], backgrounds[2], atol=1e-12)
+
+
+@pytest.mark.parametrize("score", [-1.0, 1.5, 6.0])
+def test_a_sample_on_a_rail_is_drawn_from_its_normal_beyond_the_rail(x64, score):
+    whitener, rail = np.array([1, -0.6]), -1.0 * (np.arange(5) == 2)
+    trace = np.array([0.1, 0.3, 0, -0.1, 0.2])
+    mean, deviation = 0.6 * (trace[1] + trace[3]) / (1 + 0.6**2), 0.2 / np.sqrt(1 + 0.6**2)
+    trace[2] = mean - score * deviation
+    problem, state = fitted(trace, [1.0], {}, True, whitener, rail=rail)
+    errors = noise.innovations(problem, state)
+    seeds = jax.random.key_data(jax.random.split(jax.random.key(0), 2000))
+    drawn = jax.vmap(lambda seed: repairs.draw(problem, state, errors, seed, YES, NO, jnp.inf))(seeds)
+    scores = (mean - drawn.repairs.values[:, 2]) / deviation
+    assert stats.kstest(scores, stats.truncnorm(score, np.inf).cdf).pvalue > 1e-3
+    np.testing.assert_allclose(drawn.errors, signal.lfilter(whitener, 1, drawn.repairs.values), atol=1e-12)
+
+
+def test_a_tail_is_a_long_wavelet_to_the_echoes_the_windows_and_the_sweep(x64):
+    rng, decay, whitener = np.random.default_rng(0), 0.98, [1, -0.5]
+    taps = np.array([0.0, 0.4, 0.6, 0.5, 0.48]) / np.linalg.norm([0.4, 0.6, 0.5, 0.48])
+    design = oracles.design(np.r_[taps, taps[-1] * decay ** np.arange(1, 300)], 300)[:, -304:]
+    trace = design[:, [20, 90, 200]] @ [1.0, 2.0, -1.5] + 0.2 * rng.normal(size=300)
+    seen = 1.0 * (rng.random(300) > 0.05)
+    placed = {20: event(Kind.ON_GRID, coefficients=[0.7])}
+    problem, state = fitted(trace, taps, placed, True, whitener, seen=seen, decay=decay)
+    np.testing.assert_allclose(state.echoes[MOST_ORDER:], 0.7 * design[:, 20], atol=1e-9)
+
+    medium = window.cut(window.medium_of(state, 48), 18)
+    column = window.whitened(medium, 2, echoes.mode(state.shapes, placed[20], model.WAVELET_MODE))
+    assert column @ column == pytest.approx(seen @ signal.lfilter(whitener, 1, design[:, 20]) ** 2 / 0.04)
+
+    @jax.jit
+    def climb(state, seed):
+        manner = sweep.Manner(anneals=YES, greedy=YES, reluctance=0.0)
+        swept = sweep.sweep(Rules(), problem, state, noise.innovations(problem, state), seed, evenly(3), manner)
+        return prior.completed(problem, state._replace(events=swept.events)), swept.errors
+
+    for seed in jax.random.key_data(jax.random.split(jax.random.key(0), 4)):
+        before = density.log_likelihood(problem, state)
+        state, errors = climb(state, seed)
+        np.testing.assert_allclose(errors, seen * noise.innovations(problem, state), atol=1e-9)
+        assert density.log_likelihood(problem, state) > before - 20
+    assert state.listed.length >= 3
 
 
 def test_the_levels_draws_equal_enumeration(x64):
@@ -187,7 +239,7 @@ def test_the_levels_draws_equal_enumeration(x64):
 
     def advance(old, uniform):
         now = state._replace(noise=state.noise._replace(levels=old))
-        return (levels.draw(problem, now, jnp.array(trace), uniform[0], uniform[1:], NO, 0.0),) * 2
+        return (levels.draw(now, jnp.array(trace), uniform[0], uniform[1:], NO, 1.0),) * 2
 
     uniforms = jax.random.uniform(jax.random.key(0), (40, 2000, 4))
     drawn = jax.vmap(lambda uniform: jax.lax.scan(advance, state.noise.levels, uniform)[1])(uniforms)
@@ -201,17 +253,18 @@ def test_the_spike_variance_s_draws_equal_quadrature(x64):
     )
     logs = np.linspace(-5, 8, 2000)
     deviations = np.sqrt(np.exp(logs)[:, None] * model.SIZES)
+    shares = np.array([0, model.ALIKE_SHARE])[:, None, None]
     by_size = [
         model.SIZE_WEIGHTS
-        * stats.rayleigh.pdf(abs(a), scale=deviations)
+        * ((1 - shares) * stats.rayleigh.pdf(abs(a) / deviations) + shares * prior.ALIKE.pdf(abs(a) / deviations))
+        / deviations
         * stats.norm.pdf(0.1, scale=model.SLOPE_DEVIATION * deviations)
         for a in amplitudes.values()
     ]
-    weights = stats.invgamma.pdf(np.exp(logs), 3, scale=4) * np.exp(logs) * np.prod(np.sum(by_size, 2), 0)
-    exact = [
-        np.average(values, weights=weights)
-        for values in (logs, logs**2, by_size[2] @ np.arange(len(model.SIZES)) / by_size[2].sum(1))
-    ]
+    weights = stats.invgamma.pdf(np.exp(logs), 3, scale=4) * np.exp(logs) * np.prod(np.sum(by_size, -1), 0)
+    weights *= [[1 - model.ALIKE_CHANCE], [model.ALIKE_CHANCE]]
+    size = by_size[2] @ np.arange(len(model.SIZES)) / by_size[2].sum(-1)
+    exact = [np.sum(values * weights) / weights.sum() for values in (logs, logs**2, size, np.array([[0], [1]]))]
 
     def advance(state, key):
         state = population.update(
@@ -223,7 +276,9 @@ def test_the_spike_variance_s_draws_equal_quadrature(x64):
             NO,
             NO,
         )
-        return state, jnp.array([jnp.log(state.spike_var), jnp.log(state.spike_var) ** 2, state.events.size[7]])
+        return state, jnp.array(
+            [jnp.log(state.spike_var), jnp.log(state.spike_var) ** 2, state.events.size[7], state.alike]
+        )
 
     drawn = jax.lax.map(
         lambda keys: jax.lax.scan(advance, state, keys)[1], jax.random.split(jax.random.key(0), (30, 500))
@@ -250,8 +305,8 @@ def test_simplifying_a_wavelet_takes_noise_and_not_the_wavelet(x64):
     truth, errors = np.pad(BURST, 25), []
     lags = jnp.eye(len(truth))[0] / 0.01**2
     for noisy in truth + 0.01 * np.random.default_rng(0).normal(size=(20, len(truth))):
-        simplified, cost = wavelet_prior.simplified(jnp.array(noisy), lags)
-        assert np.count_nonzero(simplified) < 35 and simplified[0] != 0
+        simplified, first, cost = wavelet_prior.simplified(jnp.array(noisy), lags)
+        assert np.count_nonzero(simplified) < 35 and np.flatnonzero(simplified)[0] == first
         # No more than all the taps would cost under their plain prior.
         assert 0 < cost < len(truth) / 2 * np.log1p(lags[0] / len(truth))
         shrunk = wavelet_prior.shrunk(jnp.array(noisy), lags)
@@ -285,21 +340,14 @@ def test_the_evidence_of_lone_rigid_events_is_their_marginal_likelihood(x64):
     np.testing.assert_allclose(np.diff(found), np.diff(exact), atol=1e-5)
 
 
-def test_cautions_are_nothing_where_the_model_holds_and_grow_where_it_does_not(x64):
-    white = 0.2 * np.random.default_rng(0).normal(size=4000)
-    assert caution.clutter(*fitted(white, BURST, {}, True)) == 0
-    scattered = white + np.convolve(0.1 * np.random.default_rng(1).normal(size=4040), BURST, "valid")
-    excess = (0.2**2 + 0.1**2 * np.sum(np.correlate(BURST, BURST, "full") ** 2)) / (0.2**2 + 0.1**2)
-    found = caution.clutter(*fitted(scattered, BURST, {}, True, variance=scattered.var()))
-    assert found == pytest.approx(7 * (min(excess - 0.1, 1.5) - 1), abs=0.7) and found > 2
+def test_the_repulsion_is_nothing_where_the_model_holds_and_grows_where_it_does_not(x64):
+    white = 0.2 * np.random.default_rng(0).normal(size=200)
 
     def repulsion(coefficients):
-        return caution.repulsion(
-            fitted(white[:200], BURST, {100: event(Kind.LOOSE, coefficients=coefficients)}, False)[1]
-        )
+        return caution.repulsion(fitted(white, BURST, {100: event(Kind.LOOSE, coefficients=coefficients)}, False)[1])
 
     assert repulsion([5.0, 0.3, 0.3]) == 0
-    shapes = echoes.shapes_of(jnp.array(BURST), echoes.geometry_of(jnp.array(BURST)))
+    shapes = burst_shapes()
     modes = np.array([echoes.mode(shapes, event(Kind.LOOSE), index) for index in range(5)]) / 0.2
     columns = 2**0.5 * model.DEVIATIONS[Kind.STRETCHED, :3, None] * modes[:3]
     left = np.linalg.solve(np.eye(modes.shape[1]) + columns.T @ columns, 3 * modes[model.ATTENUATION_MODE])

@@ -10,19 +10,27 @@ from jbg._backend import streams
 from jbg.deconvolution import chain, density, model
 from jbg.deconvolution.model import Kind, Rules
 from tests import oracles
+from tests.conftest import quick_jit
 from tests.deconvolution import prior
 
 WAVELET = np.array([0.3, 0.8, 0.5, -0.1]) / np.linalg.norm([0.3, 0.8, 0.5, -0.1])
 SEEN = (np.arange(20) != 9).astype(float)
-TUNING = {"weights": SEEN * np.linspace(0.5, 2, 20), "repulsion": 0.7, "clutter": 0.2, "least_spike_var": 0.8}
+TUNING = {
+    "weights": SEEN * np.linspace(0.5, 2, 20),
+    "repulsion": 0.7,
+    "jumps": 0.7 * (np.arange(20) > 12),
+    "least_spike_var": 0.8,
+}
 RULES = [Rules(), Rules(positive=True, min_distance=3)]
 
 
 @pytest.fixture
 def eventful(monkeypatch):
-    """Priors under which drift and bursts are common, so that few draws try them. Nothing compiled may outlive it."""
+    """Priors under which rare things are common, so that few draws try them. Nothing compiled may outlive it."""
     monkeypatch.setattr(model, "DRIFT_WEIGHTS", np.array([0.3, 0.05, 0.05, 0.05, 0.05, 0.1, 0.2, 0.2]))
     monkeypatch.setattr(model, "LEVEL_STEPS", np.vstack([[0.79, *[0.03] * 7], model.LEVEL_STEPS[1:]]))
+    monkeypatch.setattr(model, "WILD_RATE", 0.04)
+    monkeypatch.setattr(model, "ALIKE_CHANCE", 0.5)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -30,7 +38,7 @@ def eventful(monkeypatch):
 
 def prior_states(rules, rigid, count):
     problem = prior.problem_of(np.cos(np.arange(20)), SEEN, len(WAVELET))
-    blank = jax.device_get(prior.blank_state(problem, WAVELET, rigid, **TUNING))
+    blank = jax.device_get(prior.blank_state(problem, WAVELET, rigid, decay=0.7 * rules.positive, **TUNING))
     rng = np.random.default_rng(rigid)
     return problem, [prior.draw_state(rng, rules, blank) for _ in range(count)]
 
@@ -60,25 +68,29 @@ def features(state):
         logs,
     ]
     values = jnp.concatenate(values)
-    choices = jnp.array([state.noise.order == 0, state.noise.order, state.baseline.drift == 0, state.baseline.drift])
+    colour, drift = state.noise.colour, state.baseline.drift
+    choices = jnp.array(
+        [colour == 0, colour, colour > model.MOST_ORDER, drift == 0, drift, state.alike, jnp.sum(state.repairs.wild)]
+    )
     sums = jnp.stack([jnp.sum(present * values) for values in by_event])
     return jnp.concatenate([sums, sums[:1] ** 2, values, values**2, logs[:1] * logs[2], choices, state.noise.levels])
 
 
-@pytest.mark.parametrize("rules", RULES, ids=["plain", "positive and apart"])
+@pytest.mark.parametrize("rules", RULES, ids=["plain", "positive, apart and with a tail"])
 def test_the_step_passes_geweke_s_test(x64, eventful, rules):
     """Start from the prior, and alternate fresh data with a step: the prior must stay as it is."""
 
-    @jax.jit
+    @quick_jit
     def run(problem, states, keys):
         def alternate(state, key):
-            trace = prior.draw_trace(jax.random.fold_in(key, 1), state, SEEN)
+            values = SEEN * (prior.draw_trace(jax.random.fold_in(key, 1), state, SEEN) + state.tuning.jumps)
+            recorded = jnp.where(state.repairs.wild, prior.draw_wild(jax.random.fold_in(key, 2), len(SEEN)), values)
             return chain.step(
                 rules,
                 chain.Wavelet.DRAW,
-                problem._replace(trace=trace[None]),
+                problem._replace(recorded=recorded),
                 streams.seed_of(key),
-                state,
+                state._replace(repairs=state.repairs._replace(values=values)),
                 chain.Control(),
             ), None
 
@@ -98,7 +110,7 @@ def test_the_step_passes_geweke_s_test(x64, eventful, rules):
         assert changed[0] > 1000 and (rigid or changed.min() > 10)
 
 
-@pytest.mark.parametrize("rules", RULES, ids=["plain", "positive and apart"])
+@pytest.mark.parametrize("rules", RULES, ids=["plain", "positive, apart and with a tail"])
 def test_the_log_joint_is_the_model_s(x64, eventful, rules):
     gaps, complete, log_joint = [], jax.jit(prior.completed), jax.jit(density.log_joint, static_argnums=0)
     for rigid in (True, False):

@@ -8,10 +8,10 @@ from jbg.deconvolution.tally import Arrivals
 
 def fit_of(draws, wavelet, length=200):
     """`draws` has, for each draw, each event's time, amplitude and misfit."""
-    moments = np.zeros((6, length))
+    moments = np.zeros((len(Arrivals._fields), length))
     for time, amplitude, misfit in np.concatenate(draws):
         offset = time - round(time)
-        moments[:, round(time)] += np.array([1, amplitude, amplitude**2, offset, offset**2, misfit]) / len(draws)
+        moments[:, round(time)] += np.array([1, amplitude, amplitude**2, offset, offset**2, misfit, 0]) / len(draws)
     blank = jbg.Fit(*[None] * len(jbg.Fit._fields))
     return blank._replace(signal=np.zeros(length), wavelet=np.array(wavelet), arrivals=Arrivals(*moments))
 
