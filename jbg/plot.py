@@ -1,11 +1,13 @@
 """Pictures of a fit. Each function draws on a Matplotlib axis, or on a new one, and returns it."""
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jbg import extras
 from jbg.deconvolution import events
+from jbg.status import Status
 
 if TYPE_CHECKING:
     from jbg.deconvolution import Fit
@@ -76,7 +78,7 @@ def overview(
     figure = extras.require("matplotlib.figure", "plotting").Figure((12, 9 if count > 3 else 5), layout="constrained")
     axes = figure.subplot_mosaic(layout, height_ratios=[2, 1, 4][: len(layout)])
     trace(traces, fit, index, axes["trace"], times).set_title(
-        f"trace {index if numbers is None else numbers[index]}", loc="left"
+        f"trace {index if numbers is None else numbers[index]}: {_verdict(fit, index)}", loc="left"
     )
     residual(traces, fit, index, axes["residual"], times).set_xlabel(f"time ({unit})", parse_math=False)
     wavelet(fit, index, axes["wavelet"])
@@ -89,8 +91,15 @@ def overview(
         for (name, values), title in zip(images.items(), ("data less baseline", "signal", "residual"), strict=True):
             section(values, axes[name], times, numbers).set_title(title)
         axes["left"].images[0].set_clim(axes["data"].images[0].get_clim())
+        statuses = Counter(Status(status).name for status in np.ravel(fit.status))
+        listed = ", ".join(f"{name} {number}" for name, number in statuses.most_common())
+        figure.suptitle(f"{count} traces shown: {listed}; a typical one is {np.median(fit.explained):.1%} explained")
         axes["data"].set_ylabel(f"time ({unit})", parse_math=False)
     return figure
+
+
+def _verdict(fit: "Fit", index: int) -> str:
+    return f"{Status(np.ravel(fit.status)[index]).name}, {np.ravel(fit.explained)[index]:.1%} explained"
 
 
 def _axis(ax: Any) -> Any:

@@ -58,7 +58,7 @@ def deconvolve(
     origin: Annotated[
         int | None, Option(help="The tap that an event's time marks: 0 for --wavelet, else the peak.")
     ] = None,
-    shared: Annotated[bool, Option("--shared", help="Estimate one wavelet for all the traces of a file.")] = False,
+    shared: Annotated[bool, Option("--shared", help="The traces of a file have one wavelet, rate and colour.")] = False,
     positive: Annotated[bool, Option("--positive", help="No event is negative.")] = False,
     min_distance: Annotated[int | None, Option(min=0, help="The least number of samples between two events.")] = None,
     window: Annotated[str | None, Option(metavar="START:STOP", help="Only these samples, counted from 0.")] = None,
@@ -66,6 +66,8 @@ def deconvolve(
     sample_rate: Annotated[float | None, Option(metavar="HZ", help="For a file that does not say its own.")] = None,
     min_probability: Annotated[float, Option(min=0, max=1, help="List the events more probable than this.")] = 0.5,
     effort: Annotated[float, Option(help="More takes longer and is more reliable.")] = 1.0,
+    noise_var: Annotated[float | None, Option(help="The variance of the noise's innovations, if known.")] = None,
+    noise_order: Annotated[int | None, Option(min=0, max=8, help="The noise's order, if known: 0 is white.")] = None,
     seed: Seed = 0,
     chunk_size: Annotated[
         int | None, Option(min=1, help="Traces in memory at a time. It does not change the result.")
@@ -88,6 +90,8 @@ def deconvolve(
         sample_rate,
         min_probability,
         effort,
+        noise_var,
+        noise_order,
         seed,
     )
     jobs = plan(files, out, settings, force)

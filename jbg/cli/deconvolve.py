@@ -14,6 +14,8 @@ from jbg.cli.report import Report
 from jbg.deconvolution import Fit, spread_traces
 from jbg.progress import progress
 
+_LIBRARY_OPTIONS = ("positive", "min_distance", "effort", "noise_var", "noise_order")
+
 
 def run(jobs: list[Job], settings: Settings, chunk_size: int | None) -> None:
     runtime.start()
@@ -31,23 +33,24 @@ def _fits(job: Job, settings: Settings, chunk_size: int | None) -> Iterator[tupl
     """A trace's key depends only on its number in the file, so chunks and choices change nothing."""
     length = len(job.window)
     padded = runtime.padded_length(length)
-    options: dict[str, Any] = {name: getattr(settings, name) for name in ("positive", "min_distance", "effort")}
+    options: dict[str, Any] = {name: getattr(settings, name) for name in _LIBRARY_OPTIONS}
 
     def load(places: np.ndarray) -> tuple[jax.Array, np.ndarray]:
         traces = np.full((len(places), padded), np.nan)
         traces[:, :length] = job.recording.load(job.rows[places])[:, job.window.start : job.window.stop]
         return runtime.trace_keys(settings.seed, job.rows[places]), traces
 
-    wavelet: dict[str, Any] = {"wavelet_length": job.taps}
-    if settings.shared and job.wavelets is None and len(job.rows) > 1:
+    own_wavelets = job.wavelets is not None and len(job.wavelets) > 1
+    wavelet: dict[str, Any] = {"wavelet_length": job.taps} if job.wavelets is None else {"wavelet": job.wavelets}
+    if settings.shared and not own_wavelets and len(job.rows) > 1:
         keys, traces = load(spread_traces(len(job.rows), padded))
-        wavelet = {"wavelet": jbg.learn_wavelet(keys, traces, job.taps, shared=True, **options)}
+        wavelet = {"wavelet": jbg.learn_wavelet(keys, traces, shared=True, **wavelet, **options)}
 
     size = chunk_size or runtime.chunk_size(padded)
     for first in range(0, len(job.rows), size):
         places = np.arange(first, min(first + size, len(job.rows)))
         keys, traces = load(places)
-        if job.wavelets is not None:
-            wavelet = {"wavelet": job.wavelets[places % len(job.wavelets)]}
+        if job.wavelets is not None and own_wavelets:
+            wavelet = {"wavelet": job.wavelets[places]}
         fit = jbg.deconvolve(keys, traces, origin=job.origin, **wavelet, **options)
         yield traces[:, :length], jax.device_get(fit).cropped(length)

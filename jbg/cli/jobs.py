@@ -28,6 +28,8 @@ class Settings(NamedTuple):
     sample_rate: float | None
     min_probability: float
     effort: float
+    noise_var: float | None
+    noise_order: int | None
     seed: int
 
 
@@ -52,7 +54,7 @@ def plan(files: list[Path], out: Path, settings: Settings, force: bool) -> list[
     """One file's results go in `out`. Several files, or a folder, get a subfolder each."""
     if sum(value is not None for value in (settings.wavelet_length, settings.wavelet, settings.ricker)) != 1:
         raise ValueError("give exactly one of --wavelet-length, --wavelet and --ricker")
-    for name in ("effort", "ricker", "sample_rate"):
+    for name in ("effort", "noise_var", "ricker", "sample_rate"):
         if (value := getattr(settings, name)) is not None and not 0 < value < math.inf:
             raise ValueError(f"--{name.replace('_', '-')} must be a positive number, not {value}")
     paths = [path for file in files for path in _files_in(file)]

@@ -40,8 +40,9 @@ class Report:
         self._wavelets.append(np.asarray(fit.wavelet))
         counts = np.bincount(table["trace"], minlength=len(rows))
         params = {name: getattr(fit.params, name) for name in ("rate", "spike_var", "noise_var")}
+        shape = {"explained": fit.explained, "background_var": fit.params.background_var, "decay": fit.decay}
         colour = {f"noise_ar_{lag}": column for lag, column in enumerate(fit.noise_ar.T, 1)}
-        self._traces.append({"status": fit.status, "events": counts, "origin": fit.origin, **params, **colour})
+        self._traces.append({"status": fit.status, "events": counts, "origin": fit.origin, **params, **colour, **shape})
         self._pictured.append(jax.tree.map(lambda leaf: leaf[places % self._stride == 0], (traces, fit)))
         self._done += len(traces)
 
@@ -65,6 +66,7 @@ class Report:
         del self._signal  # Windows cannot remove a file that is still mapped.
 
         tally, events = Counter(statuses), int(table["events"].sum())
+        explained = float(np.median(table["explained"][good]))
         summary = {
             "format": 1,
             "version": jbg.__version__,
@@ -76,11 +78,13 @@ class Report:
             "samples": len(job.window),
             "time_unit": job.recording.unit,
             "events": events,
+            "explained": explained,
             "statuses": {status.name: count for status, count in sorted(tally.items())},
         }
         (folder / "summary.json").write_text(json.dumps(summary, indent=2, default=str) + "\n")
         lines = [
-            f"{job.path}: {_counted(events, 'event')} in {_counted(len(job.rows), 'trace')}, written to {job.folder}"
+            f"{job.path}: {_counted(events, 'event')} in {_counted(len(job.rows), 'trace')}, written to {job.folder}",
+            f"  the fit explains {explained:.1%} of {'the' if len(job.rows) == 1 else 'a typical'} trace's energy",
         ]
         lines += [
             f"  {_counted(count, 'trace')}: {status.message}" for status, count in sorted(tally.items()) if status

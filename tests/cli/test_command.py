@@ -45,7 +45,8 @@ def strong_events(folder):
 
 
 def test_results_are_in_the_file_s_terms_whatever_the_chunks_and_choices(run, table, tmp_path):
-    assert "1 trace: the data are constant" in run("deconvolve", table, "--ricker", 25, "-o", tmp_path / "a")
+    printed = run("deconvolve", table, "--ricker", 25, "-o", tmp_path / "a")
+    assert "1 trace: the data are constant" in printed
     events = strong_events(tmp_path / "a")
     np.testing.assert_array_equal(events[["trace", "sample"]].T, [np.repeat([0, 1, 2], 3), SAMPLES.ravel()])
     np.testing.assert_allclose(events.time, 100 + 4 * SAMPLES.ravel(), atol=1)
@@ -53,6 +54,9 @@ def test_results_are_in_the_file_s_terms_whatever_the_chunks_and_choices(run, ta
     assert list(pd.read_csv(tmp_path / "a/signal.csv")) == ["time_ms", "a", "'=b", "c", "dead"]
     summary = json.loads((tmp_path / "a/summary.json").read_text())
     assert (summary["seed"], summary["version"], summary["settings"]["ricker"]) == (0, jbg.__version__, 25)
+    explained = pd.read_csv(tmp_path / "a/traces.csv").explained
+    assert summary["explained"] == pytest.approx(np.median(explained[:3])) and explained[:3].min() > 0.97
+    assert f"explains {summary['explained']:.1%}" in printed and not events.clipped.any()
     assert (tmp_path / "a/figure.png").read_bytes().startswith(b"\x89PNG")
     assert not os.stat(f"{run.cache}/jbg").st_mode & 0o077
 
