@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 import jbg
+from experiments import family
 from experiments.common import main
 from jbg.deconvolution import model
 
@@ -38,39 +39,46 @@ def without_modes(*modes: int) -> dict[str, Change]:
 
 
 def only(rigid: bool) -> dict[str, Change]:
-    return {
-        "density.merit": lambda merit: lambda evidence, state: merit(evidence, state) - 1e6 * (state.rigid != rigid)
-    }
+    return {"density.merit": lambda merit: lambda *args: merit(*args) - 1e6 * (args[-1].rigid != rigid)}
 
 
 def stages(change: Change) -> dict[str, Change]:
     return {"schedule.with_effort": lambda with_effort: lambda stage, effort: change(with_effort(stage, effort))}
 
 
+def unchanged(field: str) -> Change:
+    return to(lambda _, state, *__: getattr(state, field))
+
+
 ABLATIONS = {
-    "free events": Ablation(("timing_20_db", "stretched"), only(rigid=True)),
+    "free events": Ablation(("stretched",), only(rigid=True)),
     "rigid traces": Ablation(("band_limited",), only(rigid=False)),
-    "stretch": Ablation(("two_neurons",), without_modes(model.STRETCH_MODE) | {"model.STRETCH_SCALE": to(1e-4)}),
+    "stretch": Ablation(("steel",), without_modes(model.STRETCH_MODE) | {"model.STRETCH_SCALE": to(1e-4)}),
     "phase and attenuation": Ablation(("attenuated",), without_modes(model.PHASE_MODE, model.ATTENUATION_MODE)),
-    "cloud": Ablation(("steel",), without_modes(*range(model.FIRST_CLOUD_MODE, model.MODES))),
-    "heavy-tailed sizes": Ablation(("wide_range",), {"model.SIZE_WEIGHTS": lambda weights: np.eye(len(weights))[0]}),
-    "hard core": Ablation(("steel",), {"model.CORE_TURN": to(0.0)}),
+    "cloud": Ablation(("attenuated",), without_modes(*range(model.FIRST_CLOUD_MODE, model.MODES))),
+    "heavy-tailed sizes": Ablation(("clipped",), {"model.SIZE_WEIGHTS": lambda weights: np.eye(len(weights))[0]}),
+    "events of one size": Ablation(("busy_neuron",), {"model.ALIKE_CHANCE": to(1e-300), "model.ALIKE_SHARE": to(0.0)}),
+    "hard core": Ablation(("attenuated",), {"model.CORE_TURN": to(0.0)}),
     "repulsion": Ablation(("steel",), {"caution.MOST_REPULSION": to(0.0)}),
-    "clutter": Ablation(("table1",), {"caution._DETECTION": to(0.0)}),
-    "noise levels": Ablation(("steel",), {"levels.draw": to(lambda _, state, *__: state.noise.levels)}),
-    "colour": Ablation(("field",), {"noise.draw_colour": to(lambda _, state, *__: state.noise)}),
+    "bursts": Ablation(("steel",), {"levels.draw": to(lambda state, *_: state.noise.levels)}),
+    "colour": Ablation(("field",), {"colour.draw": unchanged("noise")}),
+    "background colours": Ablation(("table1",), {"model.BACKGROUND_WEIGHT": to(1e-300)}),
     "drift": Ablation(("field",), {"model.DRIFT_WEIGHTS": lambda weights: np.eye(len(weights))[0]}),
+    "jumps and regimes": Ablation(("family",), {"model.JUMP_COST": to(1e9), "model.REGIME_COST": to(1e9)}),
+    "suspects": Ablation(("family",), {"defects.suspects": to(lambda trace: jnp.zeros(len(trace), bool))}),
+    "rails": Ablation(("clipped",), {"defects.rails": to(jnp.zeros_like)}),
+    "rounding": Ablation(("family",), {"defects.rounding_step": to(lambda _: 0.0)}),
     "cooling": Ablation(("band_limited",), stages(lambda stage: stage._replace(cooling=1e9))),
-    "reluctance": Ablation(("stretched", "attenuated"), stages(lambda stage: stage._replace(reluctance=0.0))),
-    "aimed moves": Ablation(("thin_layer", "attenuated"), {"moves._AIMED_SHARE": to(0.0)}),
-    "window sampler": Ablation(("band_limited",), {"grid.resolves": to(lambda _: jnp.array(False))}),
-    "coloured starts": Ablation(
-        ("ecg",), stages(lambda stage: stage._replace(white=jnp.where(stage.events, jnp.maximum(stage.white, 2), 0)))
-    ),
-    "cost of an event": Ablation(("two_neurons",), {"density._EVENT_COST": to(0.0)}),
-    "shrinking the wavelet": Ablation(("two_neurons",), {"wavelet_prior.shrunk": to(lambda wavelet, _: wavelet)}),
-    "simplifying the wavelet": Ablation(
-        ("ringing",), {"wavelet_prior.simplified": to(lambda wavelet, _: (wavelet, 0.0))}
+    "reluctance": Ablation(("attenuated",), stages(lambda stage: stage._replace(reluctance=0.0))),
+    "aimed moves": Ablation(("attenuated",), {"moves._AIMED_SHARE": to(0.0)}),
+    "window sampler": Ablation(("table1",), {"grid.resolves": to(lambda _: jnp.array(False))}),
+    "cost of an event": Ablation(("steel",), {"density._EVENT_COST": to(0.0)}),
+    "the wavelet's prior": Ablation(
+        ("ringing",),
+        {
+            "wavelet_prior.shrunk": to(lambda wavelet, _: wavelet),
+            "wavelet_prior.simplified": to(lambda wavelet, _: (wavelet, 0, 0.0)),
+        },
     ),
     "variations": Ablation(("ringing",), {"search.ROUNDS": lambda rounds: (*rounds[:2], *rounds[3:])}),
     "the free rival": Ablation(
@@ -80,17 +88,11 @@ ABLATIONS = {
 
 
 def on_model(cases: dict, name: str, seed: int) -> dict[str, float]:
-    case = cases[name](seed, {"table1": 500}.get(name, 100))
-    taps = case.wavelet.shape[1]
+    case = cases[name](seed, {"table1": 500, "field": 30}.get(name, 100))
     # A loose bound on the length gives the wavelet's prior something to do.
-    options = {"band_limited": {"wavelet": case.wavelet}, "ringing": {"wavelet_length": 2 * taps}}.get(
-        name, {"wavelet_length": taps}
-    )
-    jbg.deconvolve(
-        jax.random.key(seed),
-        case.traces[:1],
-        **jax.tree.map(lambda value: value[:1] if np.ndim(value) else value, options),
-    )
+    options = {"wavelet_length": 2 * case.wavelet.shape[1]} if name == "ringing" else {"wavelet": case.wavelet}
+    first = jax.tree.map(lambda value: value[:1] if np.ndim(value) else value, options)
+    jbg.deconvolve(jax.random.key(seed), case.traces[:1], **first)
     began = time.perf_counter()
     fit = jax.device_get(jbg.deconvolve(jax.random.key(seed), case.traces, origin=0, **options))
     seconds = time.perf_counter() - began
@@ -100,24 +102,24 @@ def on_model(cases: dict, name: str, seed: int) -> dict[str, float]:
 
 def off_model(hard: dict, name: str, seed: int) -> dict[str, float]:
     rng = np.random.default_rng(seed)
-    if name == "wide_range":  # One echo is a thousand times the others, which stand just clear of the noise.
-        times = hard["four_echoes"](rng, 100)
-        clean = hard["burst"](hard["ages"](hard["SHORT"], times), 12) @ [1, 1e-3, 1e-3, 1e-3]
-        trial = hard["Trial"](hard["noisy"](rng, clean, 4e-4), hard["known_burst"](), hard["finds"](times, 2, 0))
-    else:
-        trial = hard["GROUPS"]["events"][name](rng)
-    fit = jbg.deconvolve(jax.random.key(seed), trial.traces, **trial.options)
-    return {"f1": float(trial.judge(fit, jbg.events(fit))[1].split()[1])}
+    if name == "family":
+        drawn = [family.draw(rng) for _ in range(60)]
+        traces, wavelets = (np.array([getattr(one, field) for one in drawn]) for field in ("trace", "wavelet"))
+        return {"f1": family.f1_scores(drawn, jbg.deconvolve(jax.random.key(seed), traces, wavelet=wavelets)).mean()}
+    trial = (hard["GROUPS"]["events"] | hard["GROUPS"]["robust"])[name](rng)
+    options = trial.options
+    if name == "busy_neuron":  # The search takes far longer than the rest.
+        options = {"wavelet": hard["transient"](np.arange(100.0), 1, 12), "positive": True}
+    fit = jbg.deconvolve(jax.random.key(seed), trial.traces, **options)
+    return {"f1": float(trial.judge(fit, jbg.events(fit))[1].split()[1]), "ok": np.mean(fit.status == jbg.Status.OK)}
 
 
-def recorded(data: Path, name: str, seed: int) -> dict[str, float]:
+def steel(data: Path, seed: int) -> dict[str, float]:
     """The rows near each true event, which should be 1."""
-    file, taps, reach, keys = {"steel": ("steel_10mm.csv", 60, 25, 4), "ecg": ("ecg.csv", 40, 18, 1)}[name]
-    (truth,) = json.loads((data / "events.json").read_text())[file].values()
-    trace = jbg.io.read(data / file).load(np.arange(1))[0, :7200]
-    table = jbg.events(jbg.deconvolve(jax.random.key(seed), np.tile(trace, (keys, 1)), taps))
-    truth = np.array([time for time in truth if time < len(trace)])
-    near = [np.sum(np.abs(table["time"][table["trace"] == key] - truth[:, None]) <= reach, 1) for key in range(keys)]
+    truth = np.array(json.loads((data / "events.json").read_text())["steel_10mm.csv"]["amplitude"])
+    trace, keys = jbg.io.read(data / "steel_10mm.csv").load(np.arange(1))[0], 3
+    table = jbg.events(jbg.deconvolve(jax.random.key(seed), np.tile(trace, (keys, 1)), 60))
+    near = [np.sum(np.abs(table["time"][table["trace"] == key] - truth[:, None]) <= 25, 1) for key in range(keys)]
     return {"one_row": np.mean(np.equal(near, 1)), "rows": len(table["time"]) / keys}
 
 
@@ -130,8 +132,8 @@ def measure(mechanism: str, names: tuple[str, ...], seed: int, cases: Path, data
     plain, hard = (runpy.run_path(str(cases / file)) for file in ("cases.py", "hard.py"))
 
     def scores(name: str) -> dict[str, float]:
-        if name in ("steel", "ecg"):
-            return recorded(data, name, seed)
+        if name == "steel":
+            return steel(data, seed)
         return (
             on_model(plain, name, seed)
             if name in ("band_limited", "table1", "field", "ringing")

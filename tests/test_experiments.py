@@ -24,6 +24,7 @@ CHECKS = {
     "hybrid_example": lambda table: likeness(table["truth signal"], table["student_t start signal"]) > 0.9,
     "sampler_efficiency": lambda table: table.effective_samples > 1,
     "ablation": lambda table: (table["with"] > 0.95) & (table.without < table["with"]),
+    "robustness": lambda table: table.holds & (table.right == table.traces),
     "accuracy": lambda table: table.relative_mse < 0.1,
     "event_lists": lambda table: np.diff(table.frequency.iloc[[0, 2, 4]]) > 0,
 }
@@ -38,5 +39,5 @@ def test_the_quick_mode_gives_sensible_numbers_and_a_figure(name, tmp_path, requ
         request.getfixturevalue("data")
     table, figure = experiment(0, True, **paths)
     assert len(table) and np.all(CHECKS[name](table))
-    if name != "ablation":  # It is only a table.
+    if name not in ("ablation", "robustness"):  # These are only tables.
         figure.savefig(tmp_path / "figure.png")
