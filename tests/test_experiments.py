@@ -25,6 +25,7 @@ CHECKS = {
     "sampler_efficiency": lambda table: table.effective_samples > 1,
     "ablation": lambda table: (table["with"] > 0.95) & (table.without < table["with"]),
     "robustness": lambda table: table.holds & (table.right == table.traces),
+    "seismic_line": lambda table: table.explained > 0.9,
     "accuracy": lambda table: table.relative_mse < 0.1,
     "event_lists": lambda table: np.diff(table.frequency.iloc[[0, 2, 4]]) > 0,
 }

@@ -124,8 +124,8 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
         return arrays.when(wins & stage.events, ended, best), _Outcome(mean, evidence, jnp.sum(end.counts))
 
     none = _Pilot(blank, merit=lowest, null_evidence=lowest, coloured=learned.coloured)
-    _, (means, evidence, counts) = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
-    return _verdict(means, evidence, counts, learned.status)
+    _, outcomes = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
+    return _verdict(outcomes, learned.status)
 
 
 def _stage(row: Row, best: _Pilot, learned: Learned, effort: Array) -> Stage:
@@ -156,8 +156,9 @@ def _first_state(row: Row, stage: Stage, best: _Pilot, blank: State) -> State:
     return arrays.select(jnp.equal(row.start, Start.FREED), chain.freed(best.state), state)
 
 
-def _verdict(means: Tally, evidence: Array, counts: Array, search_status: Array) -> Averaged:
-    """From each row's mean, evidence and events: the first is the null model's, and the last two are the chains'."""
+def _verdict(outcomes: _Outcome, search_status: Array) -> Averaged:
+    """From each row's outcome: the first is the null model's, and the last two are the chains'."""
+    means, evidence, counts = outcomes
     zero = jnp.zeros((), evidence.dtype)
     null = jax.tree.map(lambda values: values[0], means)._replace(rate=zero, spike_var=zero)
     # A chain that ends far below the other was stuck where the posterior has no mass.
