@@ -1,7 +1,7 @@
 """Decide what each sample of a raw trace is evidence of, and bring the trace to zero mean and unit size."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from jbg._numerics import arrays
 from jbg.deconvolution import defects
 from jbg.deconvolution.model import WILDEST, Samples
 from jbg.status import Status
-
-Result = TypeVar("Result")
 
 
 class Cleaned(NamedTuple):

@@ -17,7 +17,6 @@ from jbg.deconvolution import model, noise
 from jbg.deconvolution.model import BACKGROUNDS, MOST_ORDER, Noise, Problem, State
 
 ORDERS = MOST_ORDER + 1
-LENT = ORDERS + len(BACKGROUNDS)  # the last colour
 
 
 class _Fixed(NamedTuple):
