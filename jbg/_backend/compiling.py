@@ -5,6 +5,7 @@ recursion over small arrays. XLA joins tiny loops by itself, by marking them; th
 the same way. The mark changes speed, never results.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,43 +23,81 @@ _TESTED_RELEASES = ((0, 10), (0, 12))
 # XLA hands reductions from this size on to a library, which a single kernel cannot call.
 LIBRARY_SIZE = 4096
 _NEEDS_LIBRARY = ("scatter", "sort", "fft", "cholesky", "triangular_solve", "conv_general", "threefry", "random_")
+# These take long over a program of many small loops, and do not make it any faster.
+_IDLE_PASSES = (
+    "cpu-parallel-task-assigner",
+    "simplify-while-loops",
+    "tree_reduction_rewriter",
+    "while-loop-invariant-code-motion",
+    "while-loop-trip-count-annotator",
+)
 
 
 def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as one kernel where that is possible. `vmap` and `grad` see the plain function.
 
-    It must take every traced value as an argument.
+    A call takes about 10 ns for each operation in the kernel, whether that runs or not. So rare work is best left out.
     """
     plain = jax.jit(function)
+    trace = jax.make_jaxpr(function, return_shape=True)
+
+    def call(*args: Any) -> Any:
+        if not (on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES):
+            return plain(*args)
+        closed, like = trace(*args)
+        results = _kernel_of(closed.jaxpr)([*closed.consts, *jax.tree.leaves(args)])
+        return jax.tree.unflatten(jax.tree.structure(like), results)
+
+    return call
+
+
+@functools.lru_cache(512)
+def _kernel_of(jaxpr: Jaxpr) -> Callable[[list], list]:
+    """A kernel copies all that it returns, so it gets only the arguments that it reads and the results that it makes."""
+    names: list[Any] = [*jaxpr.constvars, *jaxpr.invars]
+    operands = {id(operand) for equation in jaxpr.eqns for operand in equation.invars}
+    places = {id(name): place for place, name in enumerate(names)}
+    passed_on = [places.get(id(result)) for result in jaxpr.outvars]
+
+    @jax.jit
+    def compute(arguments: list) -> list:
+        constants = len(jaxpr.constvars)
+        results = jax.core.eval_jaxpr(jaxpr, arguments[:constants], *arguments[constants:])
+        return [result if place is None else None for result, place in zip(results, passed_on, strict=True)]
+
+    empty = any(name.aval.size == 0 for name in names)
+    kernel = compute if empty or any(map(_needs_library, equations(jaxpr))) else _marked(compute)
+
+    def call(arguments: list) -> list:
+        read = [value if id(name) in operands else None for name, value in zip(names, arguments, strict=True)]
+        pairs = zip(kernel(read), passed_on, strict=True)
+        return [result if place is None else arguments[place] for result, place in pairs]
+
+    return call
+
+
+def _marked(plain: Callable[[list], list]) -> Callable[[list], list]:
+    @jax.jit
+    def kernel(arguments: list) -> Any:
+        # XLA aborts on a marked call with an unused argument, so a bit of each is a result too.
+        bits = [lax.slice(leaf, [0] * leaf.ndim, [1] * leaf.ndim) for leaf in jax.tree.leaves(arguments)]
+        return lax.optimization_barrier((plain(arguments), bits))
 
     @custom_vmap
-    def marked(*args: Any) -> Any:
-        traced = plain.trace(*args)
-        leaves = jax.tree.leaves(args)
-        if any(map(_needs_library, equations(traced.jaxpr.jaxpr))) or any(leaf.size == 0 for leaf in leaves):
-            return plain(*args)
-
-        @jax.jit
-        def kernel(*args: Any) -> Any:
-            # XLA aborts on a marked call with an unused argument, so a bit of each is a result too.
-            return lax.optimization_barrier(
-                (plain(*args), [leaf[(slice(1),) * leaf.ndim] for leaf in jax.tree.leaves(args)])
-            )
-
+    def marked(arguments: list) -> list:
         # It would also fold a constant argument into the kernel, and so leave it unused.
-        return set_xla_metadata(kernel(*lax.optimization_barrier(args)), xla_cpu_small_call="true", inlineable="false")[
-            0
-        ]
+        outputs = kernel(lax.optimization_barrier(arguments))
+        return set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")[0]
 
     @marked.def_vmap
-    def unmarked(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
+    def unmarked(size: int, is_batched: Any, arguments: list) -> tuple[Any, Any]:
         axes = jax.tree.map(lambda batched: 0 if batched else None, tuple(is_batched))
-        out = jax.vmap(plain, axes, axis_size=size)(*args)
+        out = jax.vmap(plain, axes, axis_size=size)(arguments)
         return out, jax.tree.map(lambda _: True, out)
 
     differentiable = jax.custom_jvp(marked)
     differentiable.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return lambda *args: (differentiable if on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES else plain)(*args)
+    return differentiable
 
 
 def sum_needs_library(values: jax.Array) -> bool:
@@ -73,8 +112,8 @@ def quick_options() -> dict[str, Any]:
     return {
         "xla_cpu_use_fusion_emitters": False,
         "xla_backend_optimization_level": 1,
-        # These go over nested loops again and again, and gain nothing here.
-        "xla_disable_hlo_passes": "while-loop-invariant-code-motion,simplify-while-loops",
+        "xla_cpu_enable_concurrency_optimized_scheduler": False,
+        "xla_disable_hlo_passes": ",".join(_IDLE_PASSES),
     }
 
 

@@ -3,8 +3,9 @@
 import functools
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import jax
@@ -17,45 +18,60 @@ from jbg._backend.batching import Kernel
 from jbg._backend.devices import cores, on_cpu
 
 _IN_FLIGHT = 64  # calls ahead of the one being read, so that no core waits for a slow replicate
-_COMPILERS = ThreadPoolExecutor(2)
+_COMPILERS = ThreadPoolExecutor(3)
+_REHEARSING = ContextVar("rehearsing", default=False)
 
 Item = TypeVar("Item")
 
 
-def heavy(kernel: Kernel, options: tuple, footprint: int, only_compile: bool = False) -> Kernel:
-    """`batching.rows` for kernel(*options, key, *arrays), one replicate at a time on a CPU.
+def heavy(kernel: Kernel, options: tuple, footprint: int) -> Kernel:
+    """`batching.rows` for kernel(*options, *arrays), one replicate at a time on a CPU.
 
     Outside `jit` the host makes the loop, with a thread for each core, so one compilation serves every batch size.
-    With `only_compile`, a call starts that compilation in the background, and returns None.
     """
 
-    def run(keys: Array, *args: Any) -> Any:
-        if tracing(keys, args) or not on_cpu() or not len(keys):
-            return None if only_compile else _batched(kernel, options, batching.chunk_width(footprint, 1))(keys, *args)
-        args = jax.device_get((jax.random.key_data(keys), *args))
-        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), args)
+    def run(*args: Any) -> Any:
+        size = len(jax.tree.leaves(args)[0])
+        if tracing(args) or not on_cpu() or not size:
+            batched = _batched(kernel, options, batching.chunk_width(footprint, 1))
+            return _blank(batched.eval_shape(*args), ()) if _REHEARSING.get() else batched(*args)
+        leaves, structure = jax.tree.flatten(args)
+        impls = tuple(jax.random.key_impl(leaf) if _is_key(leaf) else None for leaf in leaves)
+        leaves = jax.device_get([jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves])
+        shapes = tuple(jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in leaves)
         precise = jax.dtypes.canonicalize_dtype(float) == np.float64
-        compilation = _program(kernel, options, jax.random.key_impl(keys), shapes, precise)
-        if only_compile:
-            return None
+        like, compilation = _program(kernel, options, structure, impls, shapes, precise)
+        if _REHEARSING.get():
+            return _blank(like, (size,))
         program = compilation.result()
-        out = jax.tree.map(lambda leaf: _aligned((len(keys), *leaf.shape), leaf.dtype), program.out_info)
+        out = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape), leaf.dtype), like)
 
         def fill(row: int) -> None:
             with jax.enable_x64(precise):  # Each thread has its own setting.
-                result = program(*jax.tree.map(lambda leaf: leaf[row], args))
+                result = program(*(leaf[row] for leaf in leaves))
             for whole, part in zip(jax.tree.leaves(out), jax.tree.leaves(result), strict=True):
                 whole[row] = np.asarray(part)
 
         threads = ThreadPoolExecutor(len(cores()))
         try:
-            for call in ahead((threads.submit(fill, row) for row in range(len(keys))), _IN_FLIGHT * len(cores())):
+            for call in ahead((threads.submit(fill, row) for row in range(size)), _IN_FLIGHT * len(cores())):
                 call.result()
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
         return out
 
     return run
+
+
+def compiling_ahead(pipeline: Callable[[], Item]) -> Item:
+    """The result of several `heavy` calls in turn. They are rehearsed on zeros, so that they compile side by side."""
+    if on_cpu() and not tracing():
+        token = _REHEARSING.set(True)
+        try:
+            pipeline()
+        finally:
+            _REHEARSING.reset(token)
+    return pipeline()
 
 
 @functools.cache
@@ -76,13 +92,27 @@ def ahead(calls: Iterable[Item], count: int) -> Iterator[Item]:
 
 
 @functools.lru_cache(64)
-def _program(kernel: Kernel, options: tuple, impl: Any, shapes: tuple, _precise: bool) -> Future:
-    """The kernel for one replicate, on its way to being compiled."""
+def _program(
+    kernel: Kernel, options: tuple, structure: Any, impls: tuple, shapes: tuple, _precise: bool
+) -> tuple[Any, Future]:
+    """The shapes of the kernel's results for one replicate, and the kernel on its way to being compiled."""
 
-    def one(words: Array, *args: Any) -> Any:
-        return kernel(*options, jax.random.wrap_key_data(words, impl=impl), *args)
+    def one(*leaves: Array) -> Any:
+        pairs = zip(leaves, impls, strict=True)
+        args = [leaf if impl is None else jax.random.wrap_key_data(leaf, impl=impl) for leaf, impl in pairs]
+        return kernel(*options, *jax.tree.unflatten(structure, args))
 
-    return _COMPILERS.submit(jax.jit(one).lower(*shapes).compile, compiling.quick_options())
+    lowered = jax.jit(one).lower(*shapes)
+    return lowered.out_info, _COMPILERS.submit(lowered.compile, compiling.quick_options())
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _blank(like: Any, leading: tuple[int, ...]) -> Any:
+    """Zeros that take no memory."""
+    return jax.tree.map(lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), leading + leaf.shape), like)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -98,5 +128,5 @@ def tracing(*values: Any) -> bool:
 
 
 @functools.cache
-def _batched(kernel: Kernel, options: tuple, width: int) -> Kernel:
+def _batched(kernel: Kernel, options: tuple, width: int) -> Any:
     return jax.jit(lambda *args: batching.rows(functools.partial(kernel, *options), width)(*args))

@@ -6,6 +6,7 @@ JAX's, whose own CPU version is a loop over whole arrays and takes half as long 
 
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,9 @@ from jax.typing import DTypeLike
 from jbg._backend.compiling import single_kernel
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_GROUPS = 5  # of four rounds
 _LANES = 8
+Pair = tuple[Array, Array]
 Shapes = dict[str, tuple[int, ...]]
 _PARITY = np.uint32(0x1BD11BDA)
 
@@ -26,18 +29,39 @@ def seed_of(key: Array) -> Array:
     return jnp.moveaxis(jax.random.key_data(key)[..., -2:], -1, 0)
 
 
-def words(seed: Array, step: Array | int, index: Array) -> tuple[Array, Array]:
+def words(seed: Array, step: Array | int, index: Array) -> Pair:
     """Two random 32-bit words for each pair of counters."""
-    schedule = (seed[0], seed[1], seed[0] ^ seed[1] ^ _PARITY)
-    left = jnp.asarray(step).astype(jnp.uint32) + schedule[0]
-    right = index.astype(jnp.uint32) + schedule[1]
-    for group in range(1, 6):
+    keys, pair = _keyed(seed, step, index)
+    for group in range(1, _GROUPS + 1):
         for bits in _ROTATIONS[(group - 1) % 2]:
-            left = left + right
-            right = ((right << bits) | (right >> (32 - bits))) ^ left
-        left = left + schedule[group % 3]
-        right = right + schedule[(group + 1) % 3] + np.uint32(group)
-    return left, right
+            pair = _round(pair, np.uint32(bits))
+        pair = pair[0] + keys[group % 3], pair[1] + keys[(group + 1) % 3] + np.uint32(group)
+    return pair
+
+
+def _looped_words(seed: Array, step: Array | int, index: Array) -> Array:
+    """`words` for one pair of counters. As a loop it compiles in a tenth of the time."""
+    keys, pair = _keyed(seed, step, index)
+    ring = jnp.stack([*keys, keys[0]])
+
+    def advance(pair: Array, turn: tuple[Array, Array]) -> tuple[Array, None]:
+        bits, group = turn
+        key = lax.dynamic_slice_in_dim(ring, lax.rem(group, np.uint32(3)), 2) + group * np.uint32([0, 1])
+        return jnp.stack(_round((pair[0], pair[1]), bits)) + jnp.where(group > 0, key, 0), None
+
+    rotations = np.resize(np.uint32(_ROTATIONS), (_GROUPS, 4))
+    ends_group = np.outer(np.arange(1, _GROUPS + 1), [0, 0, 0, 1]).astype(np.uint32)
+    return lax.scan(advance, jnp.stack(pair), (rotations.ravel(), ends_group.ravel()))[0]
+
+
+def _keyed(seed: Array, step: Array | int, index: Array) -> tuple[tuple[Array, ...], Pair]:
+    keys = (seed[0], seed[1], seed[0] ^ seed[1] ^ _PARITY)
+    return keys, (jnp.asarray(step).astype(jnp.uint32) + keys[0], index.astype(jnp.uint32) + keys[1])
+
+
+def _round(pair: Pair, bits: Any) -> Pair:
+    left = pair[0] + pair[1]
+    return left, ((pair[1] << bits) | (pair[1] >> (32 - bits))) ^ left
 
 
 def draws(seed: Array, step: Array | int, shape: tuple[int, ...], dtype: DTypeLike) -> tuple[Array, Array]:
@@ -51,6 +75,12 @@ def draws(seed: Array, step: Array | int, shape: tuple[int, ...], dtype: DTypeLi
     normal = single_kernel(_box_muller)(*jnp.split(pairs.imag, 2))
     uniform, normal = (values[:size].reshape(shape + seed.shape[1:]).astype(dtype) for values in (uniform, normal))
     return uniform, normal
+
+
+def uniforms(seed: Array, step: Array | int, size: int) -> Array:
+    """Two rows of independent uniforms, in float32."""
+    pairs = single_kernel(partial(_pairs, size))(seed, step)
+    return jnp.stack([pairs.real, pairs.imag])
 
 
 def named_draws(
@@ -88,9 +118,9 @@ def _open_unit(word: Array) -> Array:
 
 def fold_in(seed: Array, number: Array | int) -> Array:
     """The seed of another stream, independent for each number."""
-    return jnp.stack(words(seed, number, jnp.uint32(0xFFFFFFFF)))
+    return single_kernel(_looped_words)(seed, number, jnp.uint32(0xFFFFFFFF))
 
 
 def uniform_at(seed: Array, step: Array | int, index: Array) -> Array:
     """One uniform of a stream, without those before it."""
-    return _open_unit(words(seed, step, index)[0])
+    return _open_unit(single_kernel(_looped_words)(seed, step, index)[0])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jbg._backend.batching import each
 from jbg._backend.compiling import single_kernel
 from jbg._backend.elementary import bits_of
 
@@ -42,28 +43,31 @@ def solve_definite(matrix: Array, right: Array) -> Array:
     return lax.fori_loop(0, len(right), eliminate, jnp.column_stack([matrix, right]))[:, -1]
 
 
-def correlate(values: Array, taps: Array, axis: int = 0) -> Array:
-    """out[k] = Σ taps[i] · values[k + i] along `axis`, wherever all the taps fit. Other axes broadcast."""
+def correlate(values: Array, taps: Array, axis: int = 0, unroll: int = _TAPS_A_BLOCK) -> Array:
+    """out[k] = Σ taps[i] · values[k + i] along `axis`, wherever all the taps fit. Other axes broadcast.
+
+    It runs faster and compiles more slowly as `unroll` grows.
+    """
     # As its own kernel, so that XLA recomputes neither the input for each tap nor the output for each user.
-    return _correlator(axis)(values, taps)
+    return _correlator(axis, unroll)(values, taps)
 
 
 @functools.cache
-def _correlator(axis: int) -> Callable[[Array, Array], Array]:
-    return single_kernel(functools.partial(_correlate, axis=axis))
+def _correlator(axis: int, unroll: int) -> Callable[[Array, Array], Array]:
+    return single_kernel(functools.partial(_correlate, axis=axis, unroll=unroll))
 
 
-def _correlate(values: Array, taps: Array, axis: int) -> Array:
+def _correlate(values: Array, taps: Array, axis: int, unroll: int) -> Array:
     width = taps.shape[axis]
     count = values.shape[axis] - width + 1
-    if width <= _TAPS_A_BLOCK:
+    if width <= unroll:
         terms = (
             lax.slice_in_dim(taps, i, i + 1, axis=axis) * lax.slice_in_dim(values, i, i + count, axis=axis)
             for i in range(width)
         )
         return functools.reduce(operator.add, terms)
 
-    blocks = -(-width // _TAPS_A_BLOCK)
+    blocks = -(-width // unroll)
     block = -(-width // blocks)
     values, taps = (pad(array, 0, blocks * block - width, axis) for array in (values, taps))
 
@@ -175,8 +179,17 @@ def block_sums(values: Array, block: int) -> Array:
 
 def lagged_products(long: Array, short: Array) -> Array:
     """`correlate` for many taps and few outputs: out[k] = Σ short[i] · long[k + i]."""
-    lags = len(long) - len(short) + 1
-    return correlate(pad(long, 0, -lags % 32), short)[:lags]
+    return single_kernel(_lagged_products)(long, short)
+
+
+def _lagged_products(long: Array, short: Array) -> Array:
+    lags = lax.iota(jnp.int32, len(long) - len(short) + 1)
+    return each(lambda lag: matmul(cut(long, lag, len(short)), short), lags)
+
+
+def autocorrelation(values: Array, lags: int) -> Array:
+    """The sums of products of a vector with itself, at this many lags from 0 on."""
+    return lagged_products(pad(values, 0, lags - 1), values)
 
 
 def at(values: Array, index: Array | int, axis: int = 0) -> Array:
@@ -189,6 +202,11 @@ def when(condition: Array, change: Callable[[Any], Any], state: Any) -> Any:
     return lax.while_loop(
         lambda carry: carry[0], lambda carry: (jnp.array(False), change(carry[1])), (condition, state)
     )[1]
+
+
+def replace(condition: Array, new: Any, old: Any) -> Any:
+    """`select` for a large pytree. It copies, where `select` would compile a kernel for each leaf."""
+    return when(condition, lambda _: new, old)
 
 
 def put(values: Array, index: Array | int, entry: Any) -> Array:

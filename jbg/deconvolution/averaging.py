@@ -150,10 +150,10 @@ def _stage(row: Row, best: _Pilot, learned: Learned, effort: Array) -> Stage:
 def _first_state(row: Row, stage: Stage, best: _Pilot, blank: State) -> State:
     repulsion = jnp.where(jnp.equal(row.start, Start.AFRESH), best.state.tuning.repulsion, 0)
     fresh = blank._replace(rigid=stage.rigid, tuning=blank.tuning._replace(repulsion=repulsion))
-    state = arrays.select(jnp.equal(row.start, Start.BEST) | (row.start == Start.RETUNED), best.state, fresh)
+    state = arrays.replace(jnp.equal(row.start, Start.BEST) | (row.start == Start.RETUNED), best.state, fresh)
     probing = jnp.maximum(state.tuning.repulsion, _PROBING_REPULSION * (row.start == Start.RETUNED))
     state = state._replace(tuning=state.tuning._replace(repulsion=probing))
-    return arrays.select(jnp.equal(row.start, Start.FREED), chain.freed(best.state), state)
+    return arrays.replace(jnp.equal(row.start, Start.FREED), chain.freed(best.state), state)
 
 
 def _verdict(outcomes: _Outcome, search_status: Array) -> Averaged:
@@ -162,14 +162,15 @@ def _verdict(outcomes: _Outcome, search_status: Array) -> Averaged:
     zero = jnp.zeros((), evidence.dtype)
     null = jax.tree.map(lambda values: values[0], means)._replace(rate=zero, spike_var=zero)
     # A chain that ends far below the other was stuck where the posterior has no mass.
+    evidence = jnp.where(jnp.isnan(evidence), -jnp.inf, evidence)
     stuck = evidence[-2:] < jnp.max(evidence[-2:]) - _STUCK * density.chance_spread(jnp.min(counts[-2:]))
-    shares = ~stuck / jnp.sum(~stuck, dtype=evidence.dtype)
-    mean = jax.tree.map(lambda values: shares[0] * values[-2] + shares[1] * values[-1], means)
+    first, second = len(SCHEDULE) - 2 + stuck[0], len(SCHEDULE) - 1 - stuck[1]
+    mean = jax.tree.map(lambda values: (arrays.at(values, first) + arrays.at(values, second)) / 2, means)
     evident = jnp.max(evidence[1:]) > evidence[0] + density.LEAST_EVIDENCE
     spikeless = (search_status == Status.NO_SPIKES) | ~evident
     gap = arrays.moving_sum(means.signal[-1] - means.signal[-2], _SAME_PLACE)
     return Averaged(
-        mean=arrays.select(spikeless, null, mean),
+        mean=arrays.replace(spikeless, null, mean),
         spikeless=spikeless,
         disagreement=jnp.sum(gap**2) / (2 * _SAME_PLACE + 1),
         evidence=jnp.where(spikeless, evidence[0], jnp.max(evidence[-2:])),

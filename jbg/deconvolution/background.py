@@ -106,7 +106,7 @@ def _fitted_spectrum(
     transform = _smoothing_transform(lags)
 
     def spectrum_of(sequence: Array) -> Array:
-        products = arrays.lagged_products(arrays.pad(sequence, 0, lags - 1), sequence)
+        products = arrays.autocorrelation(sequence, lags)
         return arrays.matmul(jnp.asarray(transform, dtype), products / products[0])
 
     observed = spectrum_of(values) + _SPECTRAL_FLOOR

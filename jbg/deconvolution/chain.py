@@ -45,10 +45,9 @@ from jbg.deconvolution.repairs import Repaired
 from jbg.deconvolution.sweep import Swept
 from jbg.estimation.bayesian import Priors
 
-_WAVELET_STREAM, _REPAIR_STREAM = range(2)
-_RELUCTANT_RISE = (
-    0.08  # of the noise that a burst or a wild sample must pass, for each unit of reluctance: births go first
-)
+_WAVELET_STREAM = 0
+# Of the noise that a burst or a wild sample must pass, for each unit of reluctance: births go first.
+_RELUCTANT_RISE = 0.08
 
 
 class Wavelet(Enum):
@@ -199,14 +198,15 @@ def freed(state: State) -> State:
 
 def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: State, control: Control) -> State:
     """Update each part of the state in turn: the baseline, the noise, the events, their sizes and the wavelet."""
-    dice = _roll(seed, state)
+    dice = single_kernel(_roll)(seed, state)
     state, errors = single_kernel(_update_noise)(problem, state, control, dice, seed)
 
     def update_events(state: State) -> State:
         state, left = _update_events(rules, problem, state, errors, seed, control, dice)
         if mode == Wavelet.MAXIMISE:
             shrinks = control.phase == Phase.ANNEAL
-            state = arrays.when(control.wavelet, lambda state: wavelet.improve(state, left, shrinks), state)
+            improve = single_kernel(lambda state: wavelet.improve(state, left, shrinks))
+            state = arrays.when(control.wavelet, improve, state)
         if mode == Wavelet.DRAW:
             key = jax.random.wrap_key_data(streams.fold_in(seed, _WAVELET_STREAM), impl="threefry2x32")
             state = arrays.when(control.wavelet, lambda state: wavelet.draw(problem, state, left, key), state)
@@ -238,41 +238,43 @@ def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice,
     surveys = anneals & control.changes
     tolerance = 1 + control.reluctance * _RELUCTANT_RISE
 
-    def recolour(_: Noise) -> Noise:
-        return colour.draw(problem, state, dice.order, dice.colour, anneals, greedy)
+    def recolour(state: State) -> State:
+        return state._replace(noise=colour.draw(problem, state, dice.order, dice.colour, anneals, greedy))
 
-    state = state._replace(noise=arrays.when(control.colour, recolour, state.noise))
-    state = state._replace(tuning=tuning.with_jumps(problem, state, surveys))
-
-    def redraw_baseline(_: Baseline) -> Baseline:
+    def redraw_baseline(state: State) -> State:
         whitener = state.noise.whitener
         whitener = jnp.where(control.phase == Phase.ANNEAL, noise.without_unit_root(whitener), whitener)
         given = state._replace(noise=state.noise._replace(whitener=whitener))
         whitened = noise.whitened_data(problem, given)
-        return single_kernel(baseline.draw)(problem, given, whitened, dice.drift, dice.knots, greedy, control.drifts)
-
-    state = state._replace(baseline=arrays.when(control.baseline, redraw_baseline, state.baseline))
-    errors = noise.innovations(problem, state)
+        drawn = single_kernel(baseline.draw)(problem, given, whitened, dice.drift, dice.knots, greedy, control.drifts)
+        return state._replace(baseline=drawn)
 
     def relevel(_: Array) -> Array:
         return levels.draw(state, errors, dice.parity, dice.levels, greedy, tolerance)
+
+    def repair(_: Repaired) -> Repaired:
+        wild_tolerance = jnp.where(control.wild, tolerance, jnp.inf)
+        return repairs.draw(problem, state, errors, seed, anneals, greedy, wild_tolerance)
+
+    def rescale(state: State) -> State:
+        gammas = dice.gamma_uniform[0], dice.gamma_normal[0]
+        variance = noise.draw_variance(problem, state, errors, *gammas, anneals, greedy)
+        state = state._replace(noise=state.noise._replace(variance=variance))
+        tuned = arrays.when(anneals, lambda _: tuning.cooled(problem, state, control.cooling), state.tuning)
+        return state._replace(tuning=tuned, spike_var=jnp.maximum(state.spike_var, tuned.least_spike_var))
+
+    state = arrays.when(control.colour, recolour, state)
+    state = state._replace(tuning=tuning.with_jumps(problem, state, surveys))
+    state = arrays.when(control.baseline, redraw_baseline, state)
+    errors = noise.innovations(problem, state)
 
     new_levels = arrays.when(control.levels & ~state.rigid, relevel, state.noise.levels)
     tuned = arrays.when(anneals, lambda _: tuning.reweighted(problem, state, errors, surveys), state.tuning)
     weights = levels.weights(tuned.weights, new_levels)
     state = state._replace(tuning=tuned, noise=state.noise._replace(levels=new_levels, weights=weights))
 
-    def repair(_: Repaired) -> Repaired:
-        stream = streams.fold_in(seed, _REPAIR_STREAM)
-        return repairs.draw(
-            problem, state, errors, stream, anneals, greedy, jnp.where(control.wild, tolerance, jnp.inf)
-        )
-
     repaired, errors = arrays.when(control.repairs, repair, Repaired(state.repairs, errors))
-    variance = noise.draw_variance(problem, state, errors, dice.gamma_uniform[0], dice.gamma_normal[0], anneals, greedy)
-    state = state._replace(repairs=repaired, noise=state.noise._replace(variance=variance))
-    tuned = arrays.when(anneals, lambda _: tuning.cooled(problem, state, control.cooling), state.tuning)
-    return state._replace(tuning=tuned, spike_var=jnp.maximum(state.spike_var, tuned.least_spike_var)), errors
+    return rescale(state._replace(repairs=repaired)), errors
 
 
 def _update_events(
@@ -286,15 +288,23 @@ def _update_events(
         return single_kernel(partial(sweep.sweep, rules))(problem, state, errors, seed, dice.sweep, manner)
 
     def on_grid(_: Swept) -> Swept:
-        return grid.sweep(problem, state, errors, seed, dice.gamma_uniform[1:], dice.gamma_normal[1:], greedy)
+        return single_kernel(grid.sweep)(
+            problem, state, errors, seed, dice.gamma_uniform[1:], dice.gamma_normal[1:], greedy
+        )
 
     swept = Swept(state.events, state.counts, errors)
     if rules == Rules():
-        plain = state.rigid & (sweep.stride_of(state) == 1) & (state.shapes.decay == 0) & grid.resolves(state)
+        plain = single_kernel(_is_plain)(state)
         events, counts, errors = arrays.when(~plain, general, arrays.when(plain, on_grid, swept))
     else:
         events, counts, errors = general(swept)
-    state = state._replace(events=events, counts=counts, listed=single_kernel(listing)(events.kind != Kind.NONE))
-    return single_kernel(partial(population.update, rules))(
-        problem, state, seed, dice.spike_var, manner.anneals, greedy
-    ), errors
+
+    def resize(state: State) -> State:
+        state = state._replace(listed=single_kernel(listing)(state.events.kind != Kind.NONE))
+        return population.update(rules, problem, state, seed, dice.spike_var, manner.anneals, greedy)
+
+    return single_kernel(resize)(state._replace(events=events, counts=counts)), errors
+
+
+def _is_plain(state: State) -> Array:
+    return state.rigid & (sweep.stride_of(state) == 1) & (state.shapes.decay == 0) & grid.resolves(state)

@@ -139,4 +139,6 @@ def _local_sums(problem: Problem, state: State, reach: int) -> _Sums:
     jump = arrays.pad(arrays.running_sum(arrays.pad(whitener, 0, reach - MOST_ORDER - 1)), reach, 0)
     taps = _Sums(level, slope, jump, slope * slope, slope * jump, jump * jump, level, slope, jump, level)
     terms = jnp.stack([weights] * 6 + [weights * data] * 3 + [weights * data**2])
-    return _Sums(*arrays.correlate(arrays.pad(terms, reach, reach - 1, axis=2), jnp.stack(taps)[:, None], axis=2))
+    return _Sums(
+        *arrays.correlate(arrays.pad(terms, reach, reach - 1, axis=2), jnp.stack(taps)[:, None], axis=2, unroll=8)
+    )

@@ -33,7 +33,9 @@ def log_prior(problem: Problem) -> Array:
     logs = np.r_[-model.ORDER_COST * np.arange(ORDERS), np.full(len(BACKGROUNDS), np.log(model.BACKGROUND_WEIGHT))]
     orders = np.r_[np.arange(ORDERS), np.zeros(len(BACKGROUNDS), int)]
     allowed = (problem.known.order < 0) | (problem.known.order == orders)
-    lent = jnp.where(jnp.any(problem.known.whitener != 0), np.log(model.LENT_WEIGHT), -jnp.inf)
+    lent_order = jnp.max(jnp.where(problem.known.whitener != 0, jnp.arange(ORDERS), -1))
+    lends = (lent_order >= 0) & ((problem.known.order < 0) | (problem.known.order == lent_order))
+    lent = jnp.where(lends, np.log(model.LENT_WEIGHT), -jnp.inf)
     return jnp.append(jnp.where(allowed, jnp.asarray(logs, dtype), -jnp.inf), lent.astype(dtype))
 
 
@@ -87,8 +89,7 @@ def draw(problem: Problem, state: State, uniform: Array, normal: Array, anneals:
 
 def _fixed(wavelet: Array, lent: Array, present: Array, lagged: Array) -> _Fixed:
     """For each background, and then for the lent colour."""
-    lags = arrays.sliding(arrays.pad(wavelet, 0, MOST_ORDER), len(wavelet))
-    lags = arrays.matmul(lags, wavelet)
+    lags = arrays.autocorrelation(wavelet, ORDERS)
     first = jnp.eye(ORDERS, dtype=wavelet.dtype)[0]
 
     def weigh(strength: Array) -> _Fixed:

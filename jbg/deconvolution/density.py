@@ -97,7 +97,7 @@ def chance_spread(event_count: Array) -> Array:
 def _missed_colour(problem: Problem, state: State) -> Array:
     """What a long autoregression of the innovations would gain, less Schwarz's price for it; or else 0."""
     scaled = jnp.sqrt(state.noise.weights) * noise.innovations(problem, state)
-    lags = arrays.lagged_products(arrays.pad(scaled, 0, _LONG_ORDER), scaled)
+    lags = arrays.autocorrelation(scaled, _LONG_ORDER + 1)
     first = jnp.eye(len(lags), dtype=lags.dtype)[0]
     # Nothing is gained below the least noise.
     lags += first * (_RIDGE * lags[0] + problem.sample_count * problem.least_noise_var)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg._backend.compiling import single_kernel
+from jbg._backend.compiling import single_kernel, sum_needs_library
 from jbg._numerics import arrays
 from jbg.deconvolution import model, tails
 from jbg.deconvolution.model import Event, Geometry, Shapes, State
@@ -73,6 +73,16 @@ def _pole(wavelet: Array) -> Array:
     return jnp.where(decays, _FOOT ** (1 / (falling + 1)), 0)
 
 
+def onset(wavelet: Array) -> Array:
+    """The first tap above the foot of the rise to the peak. A dip shorter than a radian is only a zero crossing."""
+    sizes = jnp.abs(wavelet) / jnp.max(jnp.abs(wavelet))
+    taps = jnp.arange(len(wavelet), dtype=jnp.int32)
+    longest_dip = 1 + jnp.linalg.norm(sizes) / jnp.linalg.norm(jnp.diff(arrays.pad(jnp.sign(wavelet) * sizes, 1, 1)))
+    earlier = lax.cummax(arrays.pad(jnp.where(sizes >= _FOOT, taps + 1, 0), 1, -1))
+    begins = (sizes >= _FOOT) & ((earlier == 0) | ((taps - earlier).astype(sizes.dtype) > longest_dip))
+    return jnp.max(jnp.where(begins & (taps <= jnp.argmax(sizes)), taps, 0))
+
+
 def _frequency(steps: Array) -> Array:
     return 2 * jnp.arcsin(jnp.minimum(jnp.linalg.norm(steps) / 2, 1))
 
@@ -133,7 +143,11 @@ def over_events(state: State, visit: Callable[[Array, Event, Carry], Carry], car
         site = arrays.at(state.listed.places, index)
         return visit(site, event_at(state.events, site), carry)
 
-    return lax.fori_loop(jnp.int32(0), state.listed.length, turn, carry)
+    def loop(carry: Carry) -> Carry:
+        return lax.fori_loop(jnp.int32(0), state.listed.length, turn, carry)
+
+    # In a long trace the caller's own sums keep it from being a kernel.
+    return (single_kernel(loop) if sum_needs_library(state.events.kind) else loop)(carry)
 
 
 def by_span(samples: Array, taps: int, extra: int = 0) -> Array:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jbg._backend import batching, dispatch
 from jbg._numerics import arrays
 from jbg.deconvolution import chain, cleaning, excerpt, pooling, search
-from jbg.deconvolution.cleaning import Attempt
+from jbg.deconvolution.cleaning import DEFECT_RANKS, Attempt, Defects
 from jbg.deconvolution.model import KnownColour, Problem, Rules
 from jbg.deconvolution.options import Settings
 from jbg.deconvolution.pooling import Pooled
@@ -60,9 +60,7 @@ def given(wavelet: Any) -> Learned:
     )
 
 
-def learn(
-    keys: Array, traces: Any, wavelet: Any, blind: bool, settings: Settings, only_compile: bool = False
-) -> Learned:
+def learn(keys: Array, traces: Any, wavelet: Any, blind: bool, settings: Settings) -> Learned:
     """Learn from checked traces, with a key for each. If `blind`, the wavelet gives only the length."""
     noise_var = jnp.broadcast_to(settings.noise_var, keys.shape) if np.ndim(settings.noise_var) else settings.noise_var
     if settings.shared and keys.ndim and keys.shape[-1] > 1:
@@ -76,9 +74,10 @@ def learn(
         noise_var = noise_var[..., None]
     footprint = NUMBERS_A_SITE * traces.shape[-2] * (traces.shape[-1] + wavelet.shape[-1])
     return batching.broadcast_call(
-        dispatch.heavy(_learn, (settings.rules, blind), footprint, only_compile),
+        dispatch.heavy(_learn, (settings.rules, blind), footprint),
         keys,
         traces=(traces, 2),
+        defects=(cleaning.survey(traces, wavelet.shape[-1]), jax.tree.map(lambda rank: rank + 1, DEFECT_RANKS)),
         noise_var=(noise_var, 1),
         wavelet=(wavelet, 1),
         noise_order=(settings.noise_order, 0),
@@ -91,6 +90,7 @@ def _learn(
     blind: bool,
     key: Array,
     traces: Array,
+    defects: Defects,
     noise_var: Array,
     wavelet: Array,
     noise_order: Array,
@@ -101,7 +101,7 @@ def _learn(
     nothing = jax.tree.map(jnp.asarray, given(wavelet))
 
     def attempt(wary: Array) -> Attempt:
-        cleaned = lax.map(lambda row: cleaning.clean(row[0], row[1], wary, taps), (traces, noise_var))
+        cleaned = lax.map(lambda row: cleaning.clean(*row, wary), (traces, defects, noise_var))
         # Dead traces count for nothing, unless there are no others.
         alive = (cleaned.status == 0) | jnp.all(cleaned.status != 0)
         samples = jax.tree.map(lambda values: values * alive[:, None], cleaned.samples)

@@ -8,10 +8,11 @@ from jax import Array
 
 from jbg._backend import dispatch
 from jbg._numerics import checks
+from jbg.deconvolution import echoes
 from jbg.deconvolution.model import MOST_ORDER, Rules
 from jbg.limits import MOST_SAMPLES, MOST_TAPS
 
-LARGEST_TAP = -1  # as an origin
+LARGEST_TAP, ONSET = -1, -2  # as origins
 _SWAMPING = 8  # An offset is removed before rounding if it is this many times the trace's range.
 
 
@@ -74,8 +75,13 @@ def _checked_noise_var(noise_var: Any, dtype: np.dtype) -> Any:
 
 
 def resolved_origin(origin: Array, wavelet: Array) -> Array:
-    return jnp.where(origin == LARGEST_TAP, jnp.argmax(jnp.abs(wavelet)).astype(jnp.int32), origin)
+    peak = jnp.argmax(jnp.abs(wavelet)).astype(jnp.int32)
+    return jnp.where(origin == LARGEST_TAP, peak, jnp.where(origin == ONSET, echoes.onset(wavelet), origin))
 
 
-def checked_origin(origin: int | None, taps: int, default: int) -> int:
+def checked_origin(origin: int | str | None, taps: int, default: int) -> int:
+    if isinstance(origin, str):
+        if origin != "onset":
+            raise ValueError(f'origin must be the number of a tap or "onset", not {origin!r}')
+        return ONSET
     return default if origin is None else checks.whole("origin", origin, 0, taps - 1)

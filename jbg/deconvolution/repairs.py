@@ -16,7 +16,7 @@ from jbg.deconvolution import model, noise
 from jbg.deconvolution.model import MOST_ORDER, Problem, Repairs, State
 
 _FAR_TAIL = 4.0  # deviations, past which a normal's tail is as good as Rayleigh's
-_CHOICE, _VALUE = range(2)  # steps of the seed's stream
+_STEP = -1  # of the seed's stream, and so far from the moves'
 
 
 class Repaired(NamedTuple):
@@ -56,11 +56,9 @@ def draw(
     index = lax.iota(jnp.int32, len(errors))
     log_odds = log_wild_odds(problem.recorded) - jnp.log(totals / math.tau) / 2
 
-    def uniform_at(step: int, index: Array) -> Array:
-        return jnp.where(greedy, 0.5, streams.uniform_at(seed, step, index)).astype(dtype)
-
+    choices, quantiles = streams.uniforms(seed, jnp.int32(_STEP), len(errors) + 1).astype(dtype)
     # A sample turns wild if its squared score passes this.
-    uniform = uniform_at(_CHOICE, index)
+    uniform = jnp.where(greedy, 0.5, choices[1:])
     thresholds = 2 * (jnp.log(uniform / (1 - uniform)) - log_odds)
     squares = arrays.divide(_ahead(precisions * errors, whitener) ** 2, totals)
     # Under coloured noise a wild sample makes its neighbours look wild, though less so.
@@ -69,7 +67,7 @@ def draw(
     alone = arrays.moving_sum(present, model.WILD_REACH) == present
     turns = (squares > thresholds * tolerance) & foremost & (alone | problem.suspect) & (precisions > 0)
     period = jnp.int32(MOST_ORDER + 1)
-    residue = (streams.uniform_at(seed, _CHOICE, jnp.int32(len(errors))) * period).astype(jnp.int32)
+    residue = (choices[0] * period).astype(jnp.int32)
     due = anneals | (lax.rem(index, period) == residue)
     visited = listing(due & (turns | state.repairs.wild | (problem.rail != 0)))
     padded = arrays.pad(precisions, 0, MOST_ORDER)
@@ -86,7 +84,8 @@ def draw(
         held = arrays.at(problem.suspect, sample) & anneals & ~greedy
         wild = held | ((rail == 0) & (score**2 > arrays.at(thresholds, sample)))
         side = jnp.where(wild, 1, rail)
-        normal = _normal_beyond(jnp.where(wild, -jnp.inf, rail * score), uniform_at(_VALUE, sample))
+        quantile = jnp.where(greedy, 0.5, arrays.at(quantiles, sample))
+        normal = _normal_beyond(jnp.where(wild, -jnp.inf, rail * score), quantile)
         new = jnp.where(side == 0, recorded, mean + side * deviation * normal)
         # Where the fit has passed the rail, the true value follows it.
         new = jnp.where(arrays.at(padded, sample) > 0, new, old - arrays.at(now.errors, sample))

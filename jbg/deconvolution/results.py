@@ -116,4 +116,4 @@ def assemble(
         decay=learned.decay,
         explained=jnp.maximum(arrays.divide(whole - left, whole), 0),
     )
-    return arrays.select(failed(status), jax.tree.map(jnp.zeros_like, fit), fit)._replace(status=status)
+    return arrays.replace(failed(status), jax.tree.map(jnp.zeros_like, fit), fit)._replace(status=status)

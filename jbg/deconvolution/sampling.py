@@ -14,7 +14,7 @@ from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays, checks
 from jbg.deconvolution import caution, chain, cleaning, convergence, learning, noise, options, results, schedule, tally
 from jbg.deconvolution.chain import Wavelet
-from jbg.deconvolution.cleaning import Cleaned
+from jbg.deconvolution.cleaning import DEFECT_RANKS, Cleaned, Defects
 from jbg.deconvolution.learning import LEARNED_RANKS, Learned
 from jbg.deconvolution.model import KnownColour, Problem, Rules, State
 from jbg.deconvolution.schedule import Stage
@@ -79,7 +79,7 @@ def posterior(
     chains: int = 4,
     draws: int = 500,
     warm_up: int = 200,
-    origin: int | None = None,
+    origin: int | str | None = None,
     priors: Priors | None = None,
 ) -> Posterior:
     """Sample the model that `deconvolve` fits, the wavelet included. Each chain starts from its own blind search.
@@ -108,9 +108,11 @@ def posterior(
     keys = batching.replicate_keys(key, batching.batch_shape(key, traces=(traces, 1)))
     keys = jax.vmap(partial(jax.random.split, num=chains))(keys.ravel()).reshape(*keys.shape, chains)
     traces = traces[..., None, :]
-    starts = learning.learn(keys, traces, np.zeros(taps, traces.dtype), blind=True, settings=settings)
+    search = partial(learning.learn, keys, traces, np.zeros(taps, traces.dtype), blind=True, settings=settings)
+    starts = dispatch.compiling_ahead(search)
+    defects = cleaning.survey(traces, taps)
     sample = dispatch.quickly(_sample, (0, 1), dispatch.tracing(keys, traces, starts, priors))
-    return sample(settings.rules, draws, keys, traces, starts, offset, origin, warm_up, priors or Priors())
+    return sample(settings.rules, draws, keys, traces, defects, starts, offset, origin, warm_up, priors or Priors())
 
 
 def _sample(
@@ -118,6 +120,7 @@ def _sample(
     draws: int,
     keys: Array,
     traces: Array,
+    defects: Defects,
     starts: Learned,
     offset: Any,
     origin: int,
@@ -129,6 +132,7 @@ def _sample(
         batching.rows(partial(_chain, rules, draws), batching.chunk_width(4 * draws * traces.shape[-1], 1)),
         keys,
         traces=(traces, 1),
+        defects=(defects, DEFECT_RANKS),
         start=(starts, LEARNED_RANKS),
         reference=(starts.wavelet[..., :1, :], 1),
         offset=(jnp.asarray(offset, traces.dtype)[..., None], 0),
@@ -162,6 +166,7 @@ def _chain(
     draws: int,
     key: Array,
     trace: Array,
+    defects: Defects,
     start: Learned,
     reference: Array,
     offset: Array,
@@ -171,7 +176,7 @@ def _chain(
 ) -> tuple[dict[str, Array], Array]:
     taps = len(reference)
     seed = streams.seed_of(key)
-    cleaned = cleaning.clean(trace, jnp.zeros_like(offset), start.wary, taps)
+    cleaned = cleaning.clean(trace, defects, jnp.zeros_like(offset), start.wary)
     unknown = KnownColour(order=jnp.int32(-1), whitener=start.pooled.whitener)
     problem = chain.problem_of(jax.tree.map(lambda values: values[None], cleaned.samples), taps, priors, unknown)
     first = chain.init(problem, start.wavelet, rigid=start.rigid_odds > 0, decay=start.decay)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._backend import streams
+from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
 from jbg.deconvolution import chain
 from jbg.deconvolution.chain import Control, Phase, Wavelet
@@ -69,7 +70,7 @@ def with_effort(stage: Stage, effort: Array) -> Stage:
 
 
 class _Run(NamedTuple):
-    state: State
+    state: Any
     record: Any
     steps: Array
     drifted: Array  # whether the baseline has had the chance to drift
@@ -88,39 +89,19 @@ def run(
 ) -> tuple[State, Any]:
     """The state after a stage, and `record` after keep(problem, record, number of the draw, state) at each draw."""
     stage = jax.tree.map(jnp.asarray, stage)
-    cooling = jnp.asarray(stage.cooling, state.wavelet.dtype)
-    sampled = stage.settling + stage.draws
+    stage = stage._replace(cooling=stage.cooling.astype(state.wavelet.dtype))
 
     def advance(run: _Run) -> _Run:
-        annealing = run.settled < stage.settling
-        sampling = (run.settled >= stage.settling) & (run.settled < sampled)
-        coloured = run.settled >= stage.white
-        every_part = (run.steps < _BASELINE_PERIOD) | (run.settled >= sampled) | ~stage.events
-        control = Control(
-            phase=jnp.select([annealing, sampling], [Phase.ANNEAL, Phase.SAMPLE], Phase.CLIMB).astype(jnp.int32),
-            # Whatever heat is left when the annealing ends goes at once.
-            cooling=jnp.where(run.settled < stage.settling - 1, cooling, jnp.inf),
-            events=jnp.asarray(stage.events),
-            reluctance=(
-                stage.reluctance * jnp.maximum(1 - run.settled / (_RELUCTANT_SHARE * stage.settling), 0)
-            ).astype(cooling.dtype),
-            levels=(run.steps >= _FIRST_LEVELS) & stage.events,
-            wavelet=run.steps >= stage.held,
-            drifts=coloured,
-            baseline=every_part | (run.steps % _BASELINE_PERIOD == 0),
-            wild=(run.steps >= _FIRST_LEVELS) | ~stage.events,
-            repairs=every_part | (run.steps % _COLOUR_PERIOD == 3),
-            changes=run.drifted & (every_part | (run.steps % _COLOUR_PERIOD == 2)),
-            # Drawn before the drift, the colour would take it for a unit root.
-            colour=run.drifted & (every_part | (run.steps % _COLOUR_PERIOD == 1)),
-        )
-        state = chain.step(rules, mode, problem, streams.fold_in(seed, run.steps), run.state, control)
+        control, step_seed = single_kernel(_control)(stage, seed, run._replace(state=None, record=None))
+        state = chain.step(rules, mode, problem, step_seed, run.state, control)
         record = run.record
         if keep is not None:
             record = arrays.when(
-                sampling, lambda record: keep(problem, record, run.settled - stage.settling, state), record
+                control.phase == Phase.SAMPLE,
+                lambda record: keep(problem, record, run.settled - stage.settling, state),
+                record,
             )
-        cooled = (state.tuning.snr > run.state.tuning.snr * cooling**_STALL) & (run.steps < _MOST_STEPS)
+        cooled = (state.tuning.snr > run.state.tuning.snr * stage.cooling**_STALL) & (run.steps < _MOST_STEPS)
         cooled &= run.settled < stage.settling - 1
         return _Run(
             state,
@@ -131,5 +112,33 @@ def run(
         )
 
     start = _Run(state, record, steps=jnp.int32(0), drifted=jnp.array(False), settled=jnp.int32(0))
-    end = lax.while_loop(lambda run: run.settled < sampled + stage.climbs, advance, start)
+    end = lax.while_loop(lambda run: run.settled < stage.settling + stage.draws + stage.climbs, advance, start)
     return end.state, end.record
+
+
+def _control(stage: Stage, seed: Array, run: _Run) -> tuple[Control, Array]:
+    """What the next step is to do, and its seed."""
+    sampled = stage.settling + stage.draws
+    annealing = run.settled < stage.settling
+    sampling = (run.settled >= stage.settling) & (run.settled < sampled)
+    coloured = run.settled >= stage.white
+    every_part = (run.steps < _BASELINE_PERIOD) | (run.settled >= sampled) | ~stage.events
+    control = Control(
+        phase=jnp.select([annealing, sampling], [Phase.ANNEAL, Phase.SAMPLE], Phase.CLIMB).astype(jnp.int32),
+        # Whatever heat is left when the annealing ends goes at once.
+        cooling=jnp.where(run.settled < stage.settling - 1, stage.cooling, jnp.inf),
+        events=jnp.asarray(stage.events),
+        reluctance=(stage.reluctance * jnp.maximum(1 - run.settled / (_RELUCTANT_SHARE * stage.settling), 0)).astype(
+            stage.cooling.dtype
+        ),
+        levels=(run.steps >= _FIRST_LEVELS) & stage.events,
+        wavelet=run.steps >= stage.held,
+        drifts=coloured,
+        baseline=every_part | (run.steps % _BASELINE_PERIOD == 0),
+        wild=(run.steps >= _FIRST_LEVELS) | ~stage.events,
+        repairs=every_part | (run.steps % _COLOUR_PERIOD == 3),
+        changes=run.drifted & (every_part | (run.steps % _COLOUR_PERIOD == 2)),
+        # Drawn before the drift, the colour would take it for a unit root.
+        colour=run.drifted & (every_part | (run.steps % _COLOUR_PERIOD == 1)),
+    )
+    return control, streams.fold_in(seed, run.steps)

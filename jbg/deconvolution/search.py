@@ -197,8 +197,8 @@ def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
     )
     lap, place = jnp.divmod(search.tried, now.starts)
     start = schedule.row_of([start for row in ROUNDS for start in row.starts], earlier + place)
-    parent = arrays.select(start.parent == Parent.FREE, search.free, search.best)
-    parent = arrays.select(start.parent == Parent.TRANSIENT, search.transient, parent)
+    parent = arrays.replace(start.parent == Parent.FREE, search.free, search.best)
+    parent = arrays.replace(start.parent == Parent.TRANSIENT, search.transient, parent)
 
     stage = arrays.select(start.inherits & ~parent.rigid, PATIENT._replace(settling=start.stage.settling), start.stage)
     stage = stage._replace(
@@ -267,8 +267,8 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     # The last run is the slowest, so it wins ties.
     tie = density.chance_spread(run.event_count)
     taken = merit > search.best.merit + jnp.where(search.round == len(ROUNDS) - 1, -tie, _LEAST_GAIN)
-    best = arrays.select(taken, run, search.best)
-    free = arrays.select(~run.rigid & (merit > search.free.merit), run, search.free)
+    best = arrays.replace(taken, run, search.best)
+    free = arrays.replace(~run.rigid & (merit > search.free.merit), run, search.free)
 
     same_shape = starts.likeness(run.wavelet, search.best.wavelet) > _SAME_SHAPE
     votes = jnp.where(same_shape, search.votes + (start.source != Source.PARENT), jnp.where(taken, 1, search.votes))
@@ -297,6 +297,6 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
         rigid_merit=jnp.where(run.rigid, jnp.maximum(merit, search.rigid_merit), search.rigid_merit),
         best=best,
         free=free,
-        transient=arrays.select((run.transient.height != 0) & (merit > search.transient.merit), run, search.transient),
-        null=arrays.select(null, run, search.null),
+        transient=arrays.replace((run.transient.height != 0) & (merit > search.transient.merit), run, search.transient),
+        null=arrays.replace(null, run, search.null),
     )

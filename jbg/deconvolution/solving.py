@@ -12,7 +12,7 @@ from jbg import _outcomes
 from jbg._backend import batching, dispatch
 from jbg._numerics import checks
 from jbg.deconvolution import averaging, background, chain, cleaning, diagnosis, learning, options, pooling, results
-from jbg.deconvolution.cleaning import Attempt
+from jbg.deconvolution.cleaning import DEFECT_RANKS, Attempt, Defects
 from jbg.deconvolution.learning import LEARNED_RANKS, Learned
 from jbg.deconvolution.model import KnownColour, Rules
 from jbg.deconvolution.options import LARGEST_TAP
@@ -32,7 +32,7 @@ def deconvolve(
     shared: bool = False,
     positive: bool = False,
     min_distance: int | None = None,
-    origin: int | None = None,
+    origin: int | str | None = None,
     effort: float = 1.0,
     noise_var: Any = None,
     noise_order: int | None = None,
@@ -47,7 +47,8 @@ def deconvolve(
         shared: The traces along the second last axis have one wavelet, and lend each other their rate and colour.
         positive: No event is negative.
         min_distance: The least number of samples between two events.
-        origin: The tap that an event's time marks: by default 0 for a given wavelet, else the largest.
+        origin: The tap that an event's time marks, or "onset" for where the wavelet starts to rise. By default it is
+            0 for a given wavelet, and else the largest.
         effort: Multiplies the number of starts and of draws, and so the time.
         noise_var: The variance of the noise's innovations, if it is known: one, or one for each trace.
         noise_order: The order of the noise's autoregression, if it is known. 0 is white noise.
@@ -61,12 +62,17 @@ def deconvolve(
     origin = options.checked_origin(origin, taps, default=LARGEST_TAP if blind or isinstance(wavelet, Learned) else 0)
     keys = _keys(key, traces, learned.wavelet, settings)
 
-    def apply(kernel: batching.Kernel, learned: Learned) -> Fit:
+    one_wavelet = learned.wavelet.shape[-2:-1] in ((), (1,))
+    pools = shared and one_wavelet and keys.ndim > 0 and keys.shape[-1] > 1 and not isinstance(wavelet, Learned)
+
+    def solve() -> Fit:
+        found = learning.learn(keys, traces, learned.wavelet, blind, settings) if blind or pools else learned
         return batching.broadcast_call(
-            kernel,
+            dispatch.heavy(_fit, (settings.rules,), learning.NUMBERS_A_SITE * (traces.shape[-1] + taps)),
             keys,
             traces=(traces, 1),
-            learned=(learned, LEARNED_RANKS),
+            defects=(cleaning.survey(traces, taps), DEFECT_RANKS),
+            learned=(found, LEARNED_RANKS),
             noise_var=(settings.noise_var, 0),
             noise_order=(settings.noise_order, 0),
             effort=(settings.effort, 0),
@@ -74,15 +80,7 @@ def deconvolve(
             offset=(offset, 0),
         )
 
-    fitting = partial(dispatch.heavy, _fit, (settings.rules,), learning.NUMBERS_A_SITE * (traces.shape[-1] + taps))
-    one_wavelet = learned.wavelet.shape[-2:-1] in ((), (1,))
-    pools = shared and one_wavelet and keys.ndim > 0 and keys.shape[-1] > 1 and not isinstance(wavelet, Learned)
-    if blind or pools:
-        # The two halves compile side by side.
-        learning.learn(keys, traces, learned.wavelet, blind, settings, only_compile=True)
-        apply(fitting(only_compile=True), learned)
-        learned = learning.learn(keys, traces, learned.wavelet, blind, settings)
-    return jax.device_put(apply(fitting(), learned), may_alias=True)
+    return jax.device_put(dispatch.compiling_ahead(solve), may_alias=True)
 
 
 def learn_wavelet(
@@ -108,7 +106,8 @@ def learn_wavelet(
     traces, _ = options.checked_traces(traces)
     settings = options.checked_settings(traces.dtype, shared, positive, min_distance, effort, noise_var, noise_order)
     taps = _checked_wavelet(wavelet_length, wavelet, traces).wavelet
-    return jax.device_put(learning.learn(_keys(key, traces, taps, settings), traces, taps, wavelet is None, settings))
+    learn = partial(learning.learn, _keys(key, traces, taps, settings), traces, taps, wavelet is None, settings)
+    return jax.device_put(dispatch.compiling_ahead(learn))
 
 
 def _keys(key: Array, traces: Any, wavelet: Any, settings: options.Settings) -> Array:
@@ -133,6 +132,7 @@ def _fit(
     rules: Rules,
     key: Array,
     trace: Array,
+    defects: Defects,
     learned: Learned,
     noise_var: Array,
     noise_order: Array,
@@ -146,7 +146,7 @@ def _fit(
     origin = options.resolved_origin(origin, learned.wavelet)
 
     def attempt(wary: Array) -> Attempt:
-        cleaned = cleaning.clean(trace, noise_var, wary, taps)
+        cleaned = cleaning.clean(trace, defects, noise_var, wary)
         row = jax.tree.map(lambda values: values[None], cleaned.samples)
         problem = chain.problem_of(row, taps, pooling.priors(learned.pooled), known)
         averaged = averaging.average(rules, problem, key, learned._replace(wavelet=unit_wavelet), effort)

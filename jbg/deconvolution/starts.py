@@ -9,7 +9,7 @@ from jbg.estimation.student_t import energetic_window
 
 def zero_phase(values: Array, taps: int) -> Array:
     """The centred wavelet with the data's amplitude spectrum, less the noise floor."""
-    lags = arrays.lagged_products(arrays.pad(values, 0, taps - 1), values)
+    lags = arrays.autocorrelation(values, taps)
     taper = jnp.cos(jnp.pi / 2 * jnp.arange(taps, dtype=values.dtype) / taps) ** 2
     power = 2 * jnp.fft.rfft(lags * taper, 4 * taps).real - lags[0]
     wavelet = jnp.fft.irfft(jnp.sqrt(jnp.maximum(power - jnp.min(power), 0)), 4 * taps)
@@ -61,7 +61,7 @@ def smoothness(wavelet: Array) -> Array:
 
 def least_correlation(values: Array, lags: int) -> Array:
     """The least autocorrelation up to this lag."""
-    products = arrays.lagged_products(arrays.pad(values, 0, lags), values)
+    products = arrays.autocorrelation(values, lags + 1)
     return jnp.min(products) / products[0]
 
 

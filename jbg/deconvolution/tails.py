@@ -8,7 +8,7 @@ from jbg._numerics import arrays
 
 def powers(decay: Array, count: int) -> Array:
     """The decay's first powers, from 1 on."""
-    return decay ** jnp.arange(1, count + 1, dtype=decay.dtype)
+    return jnp.exp(jnp.log(decay) * jnp.arange(1, count + 1, dtype=decay.dtype))
 
 
 def extended(values: Array, decay: Array, count: int) -> Array:

@@ -29,17 +29,12 @@ def with_jumps(problem: Problem, state: State, wanted: Array) -> Tuning:
 
 def reweighted(problem: Problem, state: State, errors: Array, surveys: Array) -> Tuning:
     """The tuning with new weights for the innovations `errors`; and if it `surveys`, with new regimes."""
-    counted = _counted(problem, state)
-    # What is missing may be as large as anything that was seen.
-    unseen = arrays.convolve(1 - arrays.pad(counted, MOST_ORDER, 0), state.noise.whitener**2)
-    clarity = 1 / (1 + unseen * problem.peak_power / state.noise.variance)
-    weights = counted * clarity
-    if len(problem.trace) > 1:
-        weights = _by_row(problem, weights, errors)
+    weights, clear = _plain_weights(problem, state, errors)
 
     def survey(tuning: Tuning) -> Tuning:
         least_var = jnp.maximum(tuning.hot_var, problem.least_noise_var)
-        regimes, cost = changes.regimes(state, weights * errors**2, counted * (clarity > _CLEAR), least_var)
+        regimes, cost = changes.regimes(state, weights * errors**2, clear, least_var)
+        counted = (weights > 0).astype(weights.dtype)
         regimes /= jnp.exp(arrays.matmul(counted, jnp.log(regimes)) / jnp.sum(counted))
         return tuning._replace(regimes=regimes, regime_cost=cost)
 
@@ -64,6 +59,18 @@ def cooled(problem: Problem, state: State, cooling: Array) -> Tuning:
         loose_share=population.kind_shares(state.counts, state.rigid)[Kind.LOOSE],
         background_wavelet=state.wavelet,
     )
+
+
+def _plain_weights(problem: Problem, state: State, errors: Array) -> tuple[Array, Array]:
+    """The weights but for the regimes; and 1 where an innovation is clear of any gap."""
+    counted = _counted(problem, state)
+    # What is missing may be as large as anything that was seen.
+    unseen = arrays.convolve(1 - arrays.pad(counted, MOST_ORDER, 0), state.noise.whitener**2)
+    clarity = 1 / (1 + unseen * problem.peak_power / state.noise.variance)
+    weights = counted * clarity
+    if len(problem.trace) > 1:
+        weights = _by_row(problem, weights, errors)
+    return weights, counted * (clarity > _CLEAR)
 
 
 def _counted(problem: Problem, state: State) -> Array:

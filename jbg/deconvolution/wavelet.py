@@ -34,7 +34,7 @@ def information(state: State) -> Array:
     means = arrays.moving_sum(padded[:, 1], reach)[reach:][:sites] / (2 * reach + 1)
     weights = jnp.where(plain > 0, arrays.divide(at_peak, plain), 1) * jnp.maximum(plain, means)
     signal = noise.whiten(population.amplitudes(state) * jnp.sqrt(weights), state.noise.whitener)
-    lags = arrays.lagged_products(arrays.pad(signal, 0, taps - 1), signal) / state.noise.variance
+    lags = arrays.autocorrelation(signal, taps) / state.noise.variance
     return lags + (jnp.arange(taps) == 0) * (_RIDGE * lags[0] + 1e-12)
 
 
@@ -42,14 +42,13 @@ def improve(state: State, errors: Array, shrinks: Array) -> State:
     """One step toward the least-squares wavelet, in O(nL), and then to unit energy. It is exact along its direction."""
     taps = len(state.wavelet)
     free = jnp.arange(taps) < state.free_taps
-    gradient = single_kernel(_gradient)(state, errors)
     lags = information(state)
-    direction = free * single_kernel(toeplitz.solve)(lags, gradient, state.free_taps)
-    step, transient = single_kernel(_step)(state, errors, direction)
+    direction = free * single_kernel(toeplitz.solve)(lags, _gradient(state, errors), state.free_taps)
+    step, transient = _step(state, errors, direction)
     remainder = state.wavelet - transients.wavelet_of(state.transient, taps) + step * direction
-    remainder = jnp.where(shrinks, single_kernel(wavelet_prior.shrunk)(remainder, lags), remainder)
+    remainder = jnp.where(shrinks, wavelet_prior.shrunk(remainder, lags), remainder)
     wavelet = free * remainder + transients.wavelet_of(transient, taps)
-    return single_kernel(_with_wavelet)(state._replace(transient=transient), wavelet)
+    return _with_wavelet(state._replace(transient=transient), wavelet)
 
 
 def simplified(state: State) -> tuple[Array, Array]:
@@ -102,8 +101,15 @@ def _rescaled(state: State, scale: Array) -> State:
 
 def _response(state: State, wavelet: Array, decay: Array) -> Array:
     """What the events would add to the innovations, had they this wavelet."""
-    shapes = echoes.shapes_of(wavelet, state.shapes.geometry, decay)
-    return arrays.convolve(single_kernel(echoes.synthesise)(state, shapes), state.noise.whitener)
+
+    # The papers' own echoes are a plain convolution, and need no tables.
+    def on_grid() -> Array:
+        return arrays.convolve(arrays.pad(population.amplitudes(state), MOST_ORDER, 0), wavelet)
+
+    def anywhere() -> Array:
+        return echoes.synthesise(state, echoes.shapes_of(wavelet, state.shapes.geometry, decay))
+
+    return arrays.convolve(lax.cond(state.rigid & (decay == 0), on_grid, anywhere), state.noise.whitener)
 
 
 def _gradient(state: State, errors: Array) -> Array:
@@ -141,16 +147,21 @@ def _step(state: State, errors: Array, direction: Array) -> tuple[Array, Transie
         column = _response(state, wavelet, transients.decay_of(transient))
         return arrays.put(columns, index, column - (index > 1) * columns[1])
 
-    level = (old.height != 0) * jnp.ones_like(errors)
+    def fit_together(_: tuple[Array, Transient]) -> tuple[Array, Transient]:
+        weighted = state.noise.weights * columns
+        products = lax.map(partial(arrays.matmul, weighted), columns)
+        products += jnp.eye(len(columns), dtype=errors.dtype) * jnp.where(products > 0, _STEP_RIDGE * products, 1)
+        steps = arrays.solve_definite(products, arrays.matmul(weighted, errors))
+        logs = steps[1:4] * jnp.array([1, _PROBE, _PROBE], errors.dtype)
+        trust = _MOST_TRANSIENT_STEP / jnp.maximum(jnp.linalg.norm(logs), _MOST_TRANSIENT_STEP)
+        return trust * steps[0], transients.moved(old, trust * logs)
+
     count = jnp.where(old.height != 0, len(_PROBES), 1).astype(jnp.int32)
+    level = jnp.ones_like(errors)
     columns = lax.fori_loop(jnp.int32(0), count, respond, arrays.pad(level[None], len(_PROBES), 0))
-    weighted = state.noise.weights * columns
-    products = lax.map(partial(arrays.matmul, weighted), columns)
-    products += jnp.eye(len(columns), dtype=errors.dtype) * jnp.where(products > 0, _STEP_RIDGE * products, 1)
-    steps = arrays.solve_definite(products, arrays.matmul(weighted, errors))
-    logs = steps[1:4] * jnp.array([1, _PROBE, _PROBE], errors.dtype)
-    trust = _MOST_TRANSIENT_STEP / jnp.maximum(jnp.linalg.norm(logs), _MOST_TRANSIENT_STEP)
-    return trust * steps[0], transients.moved(old, trust * logs)
+    along = state.noise.weights * columns[0]
+    alone = arrays.divide(arrays.matmul(along, errors), arrays.matmul(along, columns[0]))
+    return arrays.when(old.height != 0, fit_together, (alone, old))
 
 
 def _with_wavelet(state: State, wavelet: Array) -> State:
