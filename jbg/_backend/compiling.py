@@ -53,7 +53,7 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.lru_cache(512)
 def _kernel_of(jaxpr: Jaxpr) -> Callable[[list], list]:
-    """A kernel copies all that it returns, so it gets only the arguments that it reads and the results that it makes."""
+    """A kernel copies its results, so it gets only the arguments that it reads and the results that it makes."""
     names: list[Any] = [*jaxpr.constvars, *jaxpr.invars]
     operands = {id(operand) for equation in jaxpr.eqns for operand in equation.invars}
     places = {id(name): place for place, name in enumerate(names)}

@@ -175,6 +175,7 @@ def init(problem: Problem, taps: Array, rigid: Array | bool, decay: Array | floa
             jumps=jnp.zeros_like(seen),
             jump_cost=zero,
             background_wavelet=taps,
+            ceilings=jnp.full(levels.block_count(len(seen)), len(model.LEVELS), dtype),
             hot_var=power,
             snr=zero + model.LEAST_SNR,
             rate=zero,
@@ -249,8 +250,11 @@ def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice,
         drawn = single_kernel(baseline.draw)(problem, given, whitened, dice.drift, dice.knots, greedy, control.drifts)
         return state._replace(baseline=drawn)
 
-    def relevel(_: Array) -> Array:
-        return levels.draw(state, errors, dice.parity, dice.levels, greedy, tolerance)
+    def relevel(state: State) -> State:
+        ceilings = arrays.when(anneals, lambda _: levels.ceilings(state), state.tuning.ceilings)
+        state = state._replace(tuning=state.tuning._replace(ceilings=ceilings))
+        drawn = levels.draw(state, errors, dice.parity, dice.levels, greedy, tolerance)
+        return state._replace(noise=state.noise._replace(levels=drawn))
 
     def repair(_: Repaired) -> Repaired:
         wild_tolerance = jnp.where(control.wild, tolerance, jnp.inf)
@@ -268,10 +272,10 @@ def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice,
     state = arrays.when(control.baseline, redraw_baseline, state)
     errors = noise.innovations(problem, state)
 
-    new_levels = arrays.when(control.levels & ~state.rigid, relevel, state.noise.levels)
+    state = arrays.when(control.levels & ~state.rigid, relevel, state)
     tuned = arrays.when(anneals, lambda _: tuning.reweighted(problem, state, errors, surveys), state.tuning)
-    weights = levels.weights(tuned.weights, new_levels)
-    state = state._replace(tuning=tuned, noise=state.noise._replace(levels=new_levels, weights=weights))
+    weights = levels.weights(tuned.weights, state.noise.levels)
+    state = state._replace(tuning=tuned, noise=state.noise._replace(weights=weights))
 
     repaired, errors = arrays.when(control.repairs, repair, Repaired(state.repairs, errors))
     return rescale(state._replace(repairs=repaired)), errors

@@ -38,7 +38,7 @@ def log_joint(rules: Rules, problem: Problem, state: State) -> Array:
         + population.log_variance_prior(state.noise.variance, priors.noise_var, problem.least_noise_var)
         + arrays.at(colour.log_prior(problem), state.noise.colour)
         - jnp.where(state.noise.colour < colour.ORDERS, jnp.sum(state.noise.whitener[1:] ** 2) / 2, 0)
-        + jnp.where(state.rigid, 0, levels.log_prior(state.noise.levels, state.spike_var.dtype))
+        + jnp.where(state.rigid, 0, levels.log_prior(state))
         + repairs.log_prior(problem, state)
         + population.log_alike_prior(state.alike)
         - state.tuning.regime_cost
@@ -57,8 +57,9 @@ def log_likelihood(problem: Problem, state: State) -> Array:
 def log_evidence(rules: Rules, problem: Problem, state: State) -> Array:
     """ln p(trace, the events' sites and kinds | wavelet), by Laplace's method about a state at a local maximum.
 
-    Each event's volume is taken as if it stood alone, which errs against events that overlap. Colour that the
-    whitener is too short for is allowed for, or a haze of events would be evident as a longer one.
+    Each event's volume is taken as if it stood alone, but for the tail of the one before, which errs against events
+    that overlap. Colour that the whitener is too short for is allowed for, or a haze of events would be evident as a
+    longer one.
     """
     samples = echoes.span(len(state.wavelet)) + model.MOST_ORDER
     medium = window.medium_of(state, samples)
@@ -74,6 +75,7 @@ def log_evidence(rules: Rules, problem: Problem, state: State) -> Array:
         return total + (event.kind >= Kind.TIMED) * log_delay_width + (event.kind >= Kind.STRETCHED) * log_stretch_width
 
     volume = echoes.over_events(state, add_volume, state.noise.log_volume + state.baseline.log_volume)
+    volume += _shared_tails(state)
     return (
         log_joint(rules, problem, state) + volume + repairs.log_volume(problem, state) + _missed_colour(problem, state)
     )
@@ -92,6 +94,21 @@ def merit(log_evidence: Array, null_evidence: Array | float, state: State) -> Ar
 def chance_spread(event_count: Array) -> Array:
     """How far chance moves the evidence between runs that find the same explanation."""
     return SAME_EVIDENCE * jnp.sqrt(1.0 + event_count)
+
+
+def _shared_tails(state: State) -> Array:
+    """What the volume gains where amplitudes can be traded, as each event's decay overlaps the next one's."""
+    decay = state.shapes.decay
+    whitened = noise.whitened_wavelet(state)
+    peak = jnp.argmax(jnp.abs(state.wavelet))
+    far = arrays.divide((whitened[-1] * decay) ** 2, 1 - decay**2)
+    energy = arrays.matmul(whitened, whitened) + far
+    # A whitener leaves an onset, which no other event shares, and a tail.
+    falling = jnp.sum(jnp.where(jnp.arange(len(whitened)) > peak, whitened**2, 0)) + far
+    shared = falling / (energy + state.noise.variance / state.spike_var)
+    gaps = jnp.diff(state.listed.places).astype(decay.dtype)
+    listed = jnp.arange(1, len(gaps) + 1) < state.listed.length
+    return -jnp.sum(jnp.where(listed & (decay > 0), jnp.log1p(-((shared * decay**gaps) ** 2)), 0)) / 2
 
 
 def _missed_colour(problem: Problem, state: State) -> Array:

@@ -3,6 +3,8 @@
 It takes up bursts of interference, and whatever an echo holds that no mode can.
 """
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,12 +24,25 @@ def weights(plain: Array, levels: Array) -> Array:
     return plain * jnp.repeat(precisions, LEVEL_BLOCK)[: len(plain)]
 
 
-def log_prior(levels: Array, dtype: jnp.dtype) -> Array:
+def ceilings(state: State) -> Array:
+    """For each block, the rung that the echoes in it and beside it account for."""
+    whitened = arrays.convolve(state.echoes, state.noise.whitener)
+    power = arrays.block_sums(state.tuning.weights * whitened**2, LEVEL_BLOCK) / LEVEL_BLOCK
+    ratio = arrays.moving_max(power, 1) / noise.heated_variance(state)
+    return jnp.log1p(model.BURST_SHARE * ratio) / math.log(LEVELS[1])
+
+
+def log_prior(state: State) -> Array:
     """The chain starts from the lowest level, and returns to it."""
-    ends = arrays.pad(levels, 1, 1)
-    return jnp.sum(
-        arrays.take(jnp.asarray(np.log(model.LEVEL_STEPS).ravel(), dtype), ends[:-1] * len(LEVELS) + ends[1:])
-    )
+    ceilings = state.tuning.ceilings
+    ends = arrays.pad(state.noise.levels, 1, 1)
+    steps = jnp.asarray(np.log(model.LEVEL_STEPS).ravel(), ceilings.dtype)
+    path = arrays.take(steps, ends[:-1] * len(LEVELS) + ends[1:])
+    return jnp.sum(path) - jnp.sum(_excess_cost(state.noise.levels, ceilings))
+
+
+def _excess_cost(rungs: Array, ceilings: Array) -> Array:
+    return model.BURST_COST * jnp.maximum(rungs.astype(ceilings.dtype) - ceilings, 0)
 
 
 def draw(state: State, errors: Array, coin: Array, uniform: Array, greedy: Array, tolerance: Array) -> Array:
@@ -46,6 +61,7 @@ def draw(state: State, errors: Array, coin: Array, uniform: Array, greedy: Array
     ends = arrays.pad(old, 1, 1)
     logs = arrays.take(steps, ends[:-2]) + arrays.take(steps.T, ends[2:])
     logs -= (count[:, None] * jnp.log(levels) + energy[:, None] / levels) / 2
+    logs -= _excess_cost(jnp.arange(len(LEVELS)), state.tuning.ceilings[:, None])
 
     gaps = logs - jnp.max(logs, 1, keepdims=True)
     chances = jnp.where(greedy, gaps == 0, jnp.exp(gaps))

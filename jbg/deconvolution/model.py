@@ -74,6 +74,10 @@ LEAST_NOISE = 1e-8  # as a share of the largest squared sample: interpolation is
 LEVEL_BLOCK = 8
 LEVELS = 4.0 ** np.arange(8)
 BURST_RATE = 2e-3  # the chance that a block leaves the lowest level
+# An echo may raise the noise around it by this share of its own power. Each rung beyond that takes `BURST_COST` from
+# the log prior, or a burst of coloured noise would be as good as the echo itself.
+BURST_SHARE = 0.1
+BURST_COST = 10.0
 
 # What it may be multiplied by for a longer time, and what each change takes from the log prior, at the least.
 REGIME_BLOCK = 16
@@ -294,6 +298,7 @@ class Tuning(NamedTuple):
         least_spike_var: Where the prior of `spike_var` is cut off.
         regimes, jumps: At each sample, the regime's share in that weight, and the sum of the baseline's jumps.
         regime_cost, jump_cost: What those take from the log prior.
+        ceilings: For each block, the rung of `LEVELS` that the echoes there account for.
         background_wavelet: The wavelet that the background passes through.
         repulsion: What each crowded pair of free events takes from the log prior.
         hot_var: The moves see at least this much noise. It falls to 0 as the chain cools.
@@ -314,6 +319,7 @@ class Tuning(NamedTuple):
     jumps: Array
     jump_cost: Array
     background_wavelet: Array
+    ceilings: Array
 
 
 class State(NamedTuple):

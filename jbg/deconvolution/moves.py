@@ -18,6 +18,7 @@ from jbg.deconvolution.proposals import CELLS, NOWHERE, Scanner
 from jbg.deconvolution.window import PLACED, RESHAPED, SLOTS, Medium, Placed
 
 _AIMED_SHARE = 0.7  # of the reshapings while annealing
+_HOPPING_SHARE = 0.1  # of them at any time, which also go half a cycle: a ringing echo fits there too, upside down
 
 
 class Setting(NamedTuple):
@@ -193,7 +194,8 @@ def _reshaped(setting: Setting, slots: Placed, aims: Array, dice: Dice) -> tuple
         geometry = setting.medium.shapes.geometry
         placed = window.slot_of(slots, PLACED)
         aim = proposals.aim_of(geometry, old, placed, taken=aims, places=setting.places)
-        new, log_ratio = proposals.reshape(geometry, setting.counts, old, dice.reshape, dice.walk, aim)
+        hops = dice.aim > 1 - _HOPPING_SHARE
+        new, log_ratio = proposals.reshape(geometry, setting.counts, old, dice.reshape, dice.walk, aim, hops)
         site = jnp.clip(new.site, 0, CELLS * setting.scanner.stride - 1)
         log_ratio += arrays.at(setting.log_odds, site) - arrays.at(setting.log_odds, old.site)
         return Placed(site, new.event), jnp.where(site == new.site, log_ratio, -jnp.inf)

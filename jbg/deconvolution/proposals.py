@@ -100,7 +100,7 @@ def scan(
 
 
 def reshape(
-    geometry: Geometry, counts: Array, placed: Placed, uniform: Array, normal: Array, aim: Aim
+    geometry: Geometry, counts: Array, placed: Placed, uniform: Array, normal: Array, aim: Aim, hops: Array
 ) -> tuple[Placed, Array]:
     """Another kind, time and stretch for an event; and the log ratio of their priors over their proposals.
 
@@ -115,7 +115,8 @@ def reshape(
 
     least = jnp.where(kind == old.kind, math.log(_LEAST_STEP), math.log(_LEAST_STEP_WITH_KIND))
     walk = jnp.exp(least + (math.log(_MOST_STEP) - least) * uniform[1]) * normal[2:]
-    time = old.delay + jnp.where(aim.taken, aim.delay, walk[0] / geometry.frequency)
+    turn = walk[0] + hops * math.pi * jnp.sign(walk[0])
+    time = old.delay + jnp.where(aim.taken, aim.delay, turn / geometry.frequency)
     stretches = (kind >= Kind.STRETCHED) | (old.kind >= Kind.STRETCHED)
     new_stretch = stretch + jnp.where(stretches, jnp.where(aim.taken, aim.stretch, walk[1] / geometry.stretch_gain), 0)
     whole = jnp.floor(time + 0.5)

@@ -10,7 +10,6 @@ from jbg._numerics import arrays
 from jbg.deconvolution.background import Split
 from jbg.deconvolution.cleaning import Cleaned
 from jbg.deconvolution.learning import Learned
-from jbg.deconvolution.model import Rules
 from jbg.deconvolution.tally import Arrivals, Tally
 from jbg.model import Params
 from jbg.status import failed
@@ -63,7 +62,6 @@ def on_samples(sites: Array, cleaned: Cleaned, origin: Array) -> Array:
 
 
 def assemble(
-    rules: Rules,
     trace: Array,
     cleaned: Cleaned,
     mean: Tally,
@@ -77,9 +75,7 @@ def assemble(
     """One trace's fit. `mean` and `split` are for the cleaned trace and for the wavelet over its `norm`."""
     wavelet = learned.wavelet
     size = cleaned.scale / norm
-    # A background that is never negative has a mean, which only the baseline can show.
-    background = jnp.maximum(split.signal, 0) if rules.positive else split.signal
-    level = mean.baseline + arrays.convolve(split.signal - background, wavelet / norm)
+    level = mean.baseline + split.level
     clean = mean.baseline + mean.echoes + split.echoes
     railed = arrays.back_project(jnp.abs(cleaned.samples.rail), (wavelet / norm) ** 2) > _TOUCHING
     arrivals = mean.arrivals._replace(
@@ -96,7 +92,7 @@ def assemble(
 
     left, whole = (jnp.sum(cleaned.samples.seen * (mean.repaired - values) ** 2) for values in (clean, level))
     fit = Fit(
-        signal=size * by_sample(mean.signal + background),
+        signal=size * by_sample(mean.signal + split.signal),
         signal_std=size * by_sample(jnp.sqrt(jnp.maximum(mean.signal_square - mean.signal**2, 0) + split.signal_var)),
         spike_probability=by_sample(mean.spikes),
         fitted=in_units(clean),

@@ -33,7 +33,7 @@ class Start(NamedTuple):
             share of the length.
         free: The share of the taps that are free, at the least, in a wavelet with a rise and a decay.
         inherits: The run is rigid or free as its parent was, whatever its stage says.
-        white: It starts with white noise even if its parent, whose wavelet it takes, did not.
+        white: It starts with white noise even where earlier runs did better without.
     """
 
     source: Any
@@ -119,12 +119,13 @@ ROUNDS = (
             Start(Source.TRANSIENT, _DENSE, width=0.15, parent=Parent.TRANSIENT),
             Start(Source.TRANSIENT, _DECAYING._replace(white=0), width=0.2, parent=Parent.TRANSIENT),
             Start(Source.TRANSIENT, _DECAYING._replace(white=0), width=1.5, parent=Parent.TRANSIENT),
+            Start(Source.TRANSIENT, _RIGID._replace(white=0, held=2, settling=16), width=0.05, parent=Parent.TRANSIENT),
             Start(Source.PARENT, _DENSE, parent=Parent.TRANSIENT, white=True),
             Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT),
             Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT, free=0.5),
         ],
         laps=2,
-        patience=5,
+        patience=6,
         decays=True,
     ),
     Round([Start(Source.PARENT, _SLOW, inherits=True)]),

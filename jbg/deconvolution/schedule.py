@@ -53,7 +53,7 @@ class Stage(NamedTuple):
     climbs: Any = 2
 
 
-NULL_MODEL = Stage(rigid=True, events=False, settling=3, white=0)
+NULL_MODEL = Stage(rigid=True, events=False, settling=4, white=0)
 
 
 def row_of(table: Sequence[Row], index: Array) -> Row:

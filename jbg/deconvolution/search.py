@@ -39,6 +39,9 @@ _SMOOTH = 0.85  # Under a wavelet smoother than this, rigid events imitate any s
 _MEMORY_LAGS, _LEAST_MEMORY = 6, 0.1  # A decay leaves the data this correlated for this long.
 _ROUGH, _PLAIN_EVIDENCE = 0.75, 50.0  # No decay will beat a wavelet that is less smooth, and has more evidence.
 _LEAST_GAIN = 0.5  # so that rounding never chooses between equal runs
+# Starts stop taking the noise for white once those among this many runs trail by this many times what chance does.
+_FIRST_RUNS, _HOPELESS = 4, 4.0
+_DOWNWARD_SCORE = 1.5  # standard errors of skew, short of which a rise and a decay is taken to point up
 _SAME_SHAPE = 0.95  # a correlation
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
 
@@ -71,6 +74,7 @@ class _Run(NamedTuple):
     innovations: Array
     rigid: Array
     coloured: Array
+    strained: Array  # whether it took anything for a fault of the noise that the trace did not show at first
     pooled: Pooled
 
 
@@ -81,6 +85,7 @@ class _Search(NamedTuple):
     confirmed: Array  # since the last real gain
     votes: Array  # runs from the data that ended with the best wavelet's shape
     rigid_merit: Array  # the best of a rigid run
+    white_merit: Array  # and of one that started with white noise
     best: _Run
     free: _Run
     transient: _Run
@@ -92,7 +97,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
     seed = streams.seed_of(key)
     dtype = problem.trace.dtype
 
-    remembers = starts.least_correlation(problem.trace.ravel(), _MEMORY_LAGS) > _LEAST_MEMORY
+    remembers = rules.positive | (starts.least_correlation(problem.trace.ravel(), _MEMORY_LAGS) > _LEAST_MEMORY)
 
     def attempt(search: _Search) -> _Search:
         start, parent = _next_start(search, effort)
@@ -121,6 +126,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         innovations=problem.trace.ravel(),
         rigid=no,
         coloured=no,
+        strained=no,
         pooled=pooling.nothing(dtype),
     )
     first = _Search(
@@ -130,6 +136,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         confirmed=zero,
         votes=zero,
         rigid_merit=lowest,
+        white_merit=lowest,
         best=none,
         free=none,
         transient=none,
@@ -145,15 +152,23 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
 
     def reconsider(wavelet: Array) -> Array:
         energy = arrays.matmul(best.centred, best.centred)
-        return background.spectral_wavelet(problem, wavelet, best.centred - best.echoes, energy, eventless)
+        left = best.centred - best.echoes
+        return background.spectral_wavelet(problem, wavelet, best.pooled.whitener, left, energy, eventless)
 
     # Positive events and decays have a phase of their own, which no constant one can stand for.
-    wavelet = best.wavelet if rules.positive else arrays.when(best.transient.height == 0, reconsider, best.wavelet)
+    if rules.positive:
+        transient = transients.start(taps, starts.fall_of(problem.trace.ravel(), taps))
+        wavelet = jnp.where(eventless, transients.wavelet_of(transient, taps), best.wavelet)
+        transient = arrays.select(eventless, transient, best.transient)
+    else:
+        wavelet = arrays.when(best.transient.height == 0, reconsider, best.wavelet)
+        transient = best.transient
     return Found(
         wavelet=wavelet,
-        decay=transients.decay_of(search.best.transient),
+        decay=transients.decay_of(transient),
         status=status,
-        rigid_odds=search.rigid_merit - search.free.merit,
+        # Rigid events that need help from the noise have not shown that free ones would do no better.
+        rigid_odds=jnp.minimum(search.rigid_merit - search.free.merit, jnp.where(best.strained, 1, jnp.inf)),
         coloured=search.best.coloured,
         pooled=search.best.pooled,
         evidence=jnp.fmax(search.best.evidence, search.null.evidence),
@@ -167,7 +182,9 @@ def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage, null:
     turns = math.tau * state.events.delay
     return _Run(
         evidence=evidence,
-        merit=density.merit(evidence, null.evidence, state),
+        # Free taps get many more runs, so chance would favour them over a rise and a decay that is as good.
+        merit=density.merit(evidence, null.evidence, state)
+        + (state.free_taps == 0) * density.chance_spread(state.listed.length),
         wavelet=simplified,
         transient=state.transient,
         free_taps=state.free_taps,
@@ -180,6 +197,7 @@ def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage, null:
         innovations=problem.seen.ravel() * noise.innovations(problem, state),
         rigid=state.rigid,
         coloured=stage.white == 0,
+        strained=jnp.any(state.repairs.wild & ~problem.suspect) | (state.tuning.regime_cost > 0),
         pooled=pooling.of_state(problem, state),
     )
 
@@ -201,9 +219,10 @@ def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
     parent = arrays.replace(start.parent == Parent.TRANSIENT, search.transient, parent)
 
     stage = arrays.select(start.inherits & ~parent.rigid, PATIENT._replace(settling=start.stage.settling), start.stage)
-    stage = stage._replace(
-        white=jnp.where((start.source >= Source.PRUNED) & parent.coloured & ~start.white, 0, stage.white)
-    )
+    lead = search.best.merit - search.white_merit
+    white_fails = (search.runs > _FIRST_RUNS) & (lead > _HOPELESS * density.chance_spread(search.best.event_count))
+    coloured = ((start.source >= Source.PRUNED) & parent.coloured) | (white_fails & ~now.decays)
+    stage = stage._replace(white=jnp.where(coloured & ~start.white, 0, stage.white))
     lap = jnp.where(now.fresh, lap, 0)
     start = start._replace(
         # A round of one run spends more effort on that run, and the others on more runs.
@@ -222,8 +241,9 @@ def _first_state(rules: Rules, problem: Problem, start: Start, parent: _Run, nul
     found = jnp.where(fresh, transients.wavelet_of(transient, taps), _varied(start, parent, null))
     if rules.positive:  # Positive events skew the matched filter's output upward, and a transient's onsets the slopes.
         slopes = jnp.diff(problem.trace) * problem.seen[:, 1:] * problem.seen[:, :-1]
-        skew = jnp.where(fresh, jnp.sum(slopes**3), jnp.sum(arrays.back_project(null.centred, found) ** 3))
-        sign = jnp.where(skew < 0, -1, 1)
+        matched = arrays.back_project(null.centred, found)
+        cubes = jnp.where(fresh, _skew_score(slopes), jnp.sum(matched**3))
+        sign = jnp.where(cubes < -_DOWNWARD_SCORE * fresh, -1, 1)
         found *= sign
         transient = transient._replace(height=sign * transient.height)
 
@@ -235,6 +255,10 @@ def _first_state(rules: Rules, problem: Problem, start: Start, parent: _Run, nul
         problem, jnp.where(kept, parent.wavelet, found), start.stage.rigid, transients.decay_of(transient)
     )
     return state._replace(transient=transient, free_taps=jnp.where(kept | fresh, free_taps, taps))
+
+
+def _skew_score(values: Array) -> Array:
+    return arrays.divide(jnp.sum(values**3), jnp.sqrt(jnp.sum(values**6)))
 
 
 def _varied(start: Start, parent: _Run, null: _Run) -> Array:
@@ -262,7 +286,7 @@ def _varied(start: Start, parent: _Run, null: _Run) -> Array:
 def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array, remembers: Array) -> _Search:
     """The search once a run has ended."""
     now = _round(search.round)
-    null = ~start.stage.events
+    null = run.event_count == 0
     merit = jnp.where(null, -jnp.inf, run.merit)
     # The last run is the slowest, so it wins ties.
     tie = density.chance_spread(run.event_count)
@@ -282,6 +306,7 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     following = search.round + finished
     unrivalled = (
         best.rigid
+        & ~best.strained
         & (free.event_count >= _PARSIMONY * best.event_count - 1)
         & (starts.smoothness(best.wavelet) < _SMOOTH)
     )
@@ -295,8 +320,9 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
         confirmed=jnp.where(finished, 0, confirmed),
         votes=votes,
         rigid_merit=jnp.where(run.rigid, jnp.maximum(merit, search.rigid_merit), search.rigid_merit),
+        white_merit=jnp.where(run.coloured, search.white_merit, jnp.maximum(merit, search.white_merit)),
         best=best,
         free=free,
         transient=arrays.replace((run.transient.height != 0) & (merit > search.transient.merit), run, search.transient),
-        null=arrays.replace(null, run, search.null),
+        null=arrays.replace(null & (run.evidence > search.null.evidence), run, search.null),
     )

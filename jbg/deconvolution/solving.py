@@ -151,7 +151,8 @@ def _fit(
         problem = chain.problem_of(row, taps, pooling.priors(learned.pooled), known)
         averaged = averaging.average(rules, problem, key, learned._replace(wavelet=unit_wavelet), effort)
         mean = averaged.mean
-        split = background.split(problem, mean, unit_wavelet, unfounded=learned.status == Status.NO_SPIKES)
+        unfounded = learned.status == Status.NO_SPIKES
+        split = background.split(rules, problem, mean, unit_wavelet, learned.decay, unfounded)
         energy = jnp.sum(mean.signal_square + split.signal**2)
         status = _outcomes.first_status(
             (cleaned.status != 0, cleaned.status),
@@ -162,7 +163,7 @@ def _fit(
             (averaged.disagreement > _MOST_DISAGREEMENT * energy, Status.DISAGREEMENT),
             (True, learned.status),
         )
-        fit = results.assemble(rules, trace, cleaned, mean, split, learned, norm, origin, offset, status)
+        fit = results.assemble(trace, cleaned, mean, split, learned, norm, origin, offset, status)
         return Attempt(fit, averaged.evidence, row)
 
     return cleaning.either_way(attempt, margin=0.0)

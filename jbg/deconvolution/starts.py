@@ -65,6 +65,13 @@ def least_correlation(values: Array, lags: int) -> Array:
     return jnp.min(products) / products[0]
 
 
+def fall_of(values: Array, taps: int) -> Array:
+    """The time constant of the data's autocorrelation, past the lag at which white noise adds to it."""
+    reach = max(taps // 8, 1)
+    early, late = jnp.sum(arrays.autocorrelation(values, 2 * reach + 1)[1:].reshape(2, reach), 1)
+    return jnp.clip(-reach / jnp.log(jnp.clip(arrays.divide(late, early), 1e-3, 0.999)), 1, taps)
+
+
 def likeness(left: Array, right: Array) -> Array:
     """The greatest correlation of two wavelets of unit energy, over sign and shift."""
     return jnp.max(jnp.abs(arrays.back_project(left, right)))

@@ -54,7 +54,7 @@ class Reading(NamedTuple):
 
 
 def read(shapes: Shapes, event: Event) -> Reading:
-    """Match an event's echo with the wavelet at the event's own stretch, by Newton's method from its own time."""
+    """Match an event's echo with the wavelet at the event's own stretch, by Newton's method from the best half cycle."""
     amplitude = event.coefficients[WAVELET_MODE]
     frequency = shapes.geometry.frequency * jnp.exp(-event.stretch)
 
@@ -71,7 +71,14 @@ def read(shapes: Shapes, event: Event) -> Reading:
                 delay=reading.delay + jnp.arctan(arrays.divide(lean, height)) / frequency, amplitude=height
             )
 
-        reading = lax.fori_loop(0, _NEWTON_STEPS, refine, rigid)
+        def best_half_cycle(reading: Reading) -> Reading:
+            delays = reading.delay + jnp.array([0, -jnp.pi, jnp.pi], echo.dtype) / frequency
+            atoms = lax.map(lambda delay: echoes.mode(shapes, event._replace(delay=delay), WAVELET_MODE), delays)
+            return reading._replace(delay=arrays.at(delays, jnp.argmax(jnp.abs(arrays.matmul(atoms, echo)))))
+
+        # A cloud can move an echo's weight to the next half cycle.
+        start = arrays.when(event.kind >= Kind.LOOSE, best_half_cycle, rigid)
+        reading = lax.fori_loop(0, _NEWTON_STEPS, refine, start)
         atom = echoes.mode(shapes, event._replace(delay=reading.delay, stretch=jnp.zeros_like(amplitude)), WAVELET_MODE)
         rest = echo - arrays.matmul(echo, atom) / arrays.matmul(atom, atom) * atom
         return reading._replace(misfit=arrays.divide(arrays.matmul(rest, rest), arrays.matmul(echo, echo)))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbg._numerics import arrays
-from jbg.deconvolution import changes, model, noise, population
+from jbg.deconvolution import baseline, changes, model, noise, population
 from jbg.deconvolution.model import MOST_ORDER, Kind, Problem, State, Tuning
 
 _ROW_PRIOR_SAMPLES = 8  # a row's own noise level is pulled toward the common one as by this many samples
@@ -12,7 +12,9 @@ _QUIETEST_ROW = 0.01  # as a share of the common variance, so that no row takes 
 _HOT_MARGIN = (
     3.0  # While the chain is hot a rail counts only where the fit is far short, or echoes would take its shape.
 )
+_RAIL_DOUBT = 1e-3  # the variance of a value past a rail, as a share of the largest square
 _CLEAR = 0.5  # An innovation with less weight than this owes more to a gap than to the noise.
+_FADED = 0.02  # what may be left of a decay from one knot of the baseline to the next
 _HIDING_GAIN = 0.3  # A whitener that passes less of a constant can hide a jump from the baseline.
 
 
@@ -24,7 +26,9 @@ def with_jumps(problem: Problem, state: State, wanted: Array) -> Tuning:
         return tuning._replace(jumps=jumps, jump_cost=cost)
 
     moves = (state.baseline.drift > 0) | (jnp.sum(state.noise.whitener) < _HIDING_GAIN) | (state.tuning.jump_cost > 0)
-    return arrays.when(wanted & moves, choose, state.tuning)
+    # A slow decay starts as a jump does, and is the likelier reading of one.
+    distinct = state.shapes.decay ** baseline.block_length(len(state.wavelet)) < _FADED
+    return arrays.when(wanted & moves & distinct, choose, state.tuning)
 
 
 def reweighted(problem: Problem, state: State, errors: Array, surveys: Array) -> Tuning:
@@ -64,8 +68,9 @@ def cooled(problem: Problem, state: State, cooling: Array) -> Tuning:
 def _plain_weights(problem: Problem, state: State, errors: Array) -> tuple[Array, Array]:
     """The weights but for the regimes; and 1 where an innovation is clear of any gap."""
     counted = _counted(problem, state)
-    # What is missing may be as large as anything that was seen.
-    unseen = arrays.convolve(1 - arrays.pad(counted, MOST_ORDER, 0), state.noise.whitener**2)
+    # What is missing may be as large as anything that was seen. What is past a rail is known nearly as the fit is.
+    known = counted + (1 - _RAIL_DOUBT) * (problem.seen.ravel() - counted)
+    unseen = arrays.convolve(1 - arrays.pad(known, MOST_ORDER, 0), state.noise.whitener**2)
     clarity = 1 / (1 + unseen * problem.peak_power / state.noise.variance)
     weights = counted * clarity
     if len(problem.trace) > 1:
