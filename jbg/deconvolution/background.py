@@ -67,8 +67,8 @@ def split(rules: Rules, problem: Problem, mean: Tally, wavelet: Array, decay: Ar
     """`mean` is the posterior's, and the wavelet has unit energy. An `unfounded` one was estimated from no events."""
     seen = problem.seen.ravel()
     left = seen * (mean.repaired - mean.baseline - mean.echoes)
-    # Such a wavelet may have fitted the noise's own spectrum, with every number that it has.
-    least_gain = _PARAMETER_COST + unfounded * jnp.where(decay > 0, _PARAMETER_COST, len(wavelet))
+    # Such a wavelet may have fitted the noise's own spectrum, with every tap.
+    least_gain = _PARAMETER_COST + unfounded * (decay == 0) * len(wavelet)
     values = left * jnp.sqrt(mean.weights)
     spectrum = _fitted_spectrum(problem, values, jnp.sum(mean.weights > LEAST_WEIGHT), wavelet, decay, least_gain)
     zero = jnp.zeros((), left.dtype)

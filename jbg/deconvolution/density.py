@@ -15,7 +15,7 @@ from jbg.deconvolution import colour, echoes, levels, model, noise, population, 
 from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
 SAME_EVIDENCE = 3.0  # Runs that end this close have found the same thing.
-LEAST_EVIDENCE = 5.0  # by which events must beat the null model
+_LEAST_EVIDENCE = 5.0  # by which events must beat the null model
 # What an explanation must gain for each event. A rigid one pays less, as its normal prior keeps more faint events,
 # but starts behind: with few events, chance alone can put them near the grid.
 _EVENT_COST = 2.0
@@ -89,6 +89,11 @@ def merit(log_evidence: Array, null_evidence: Array | float, state: State) -> Ar
     hoped = log_evidence + _EVENT_ENTROPY * count
     cost = (_EVENT_ENTROPY + _EVENT_COST * jnp.where(state.rigid, _RIGID_SHARE, 1)) * count
     return hoped - jnp.clip(_MOST_FORFEIT * (hoped - null_evidence), 0, cost) - _RIGID_COST * state.rigid
+
+
+def is_evident(log_evidence: Array, event_count: Array, null_evidence: Array) -> Array:
+    """Whether events explain the data clearly better than the null model does."""
+    return log_evidence + _EVENT_ENTROPY * event_count.astype(log_evidence.dtype) > null_evidence + _LEAST_EVIDENCE
 
 
 def chance_spread(event_count: Array) -> Array:

@@ -78,8 +78,10 @@ def onset(wavelet: Array) -> Array:
     sizes = jnp.abs(wavelet) / jnp.max(jnp.abs(wavelet))
     taps = jnp.arange(len(wavelet), dtype=jnp.int32)
     longest_dip = 1 + jnp.linalg.norm(sizes) / jnp.linalg.norm(jnp.diff(arrays.pad(jnp.sign(wavelet) * sizes, 1, 1)))
-    earlier = lax.cummax(arrays.pad(jnp.where(sizes >= _FOOT, taps + 1, 0), 1, -1))
-    begins = (sizes >= _FOOT) & ((earlier == 0) | ((taps - earlier).astype(sizes.dtype) > longest_dip))
+    # An estimated wavelet may stand on a low pedestal.
+    large = sizes >= _FOOT + jnp.minimum(jnp.min(jnp.where(taps <= jnp.argmax(sizes), sizes, 1)), _FOOT)
+    earlier = lax.cummax(arrays.pad(jnp.where(large, taps + 1, 0), 1, -1))
+    begins = large & ((earlier == 0) | ((taps - earlier).astype(sizes.dtype) > longest_dip))
     return jnp.max(jnp.where(begins & (taps <= jnp.argmax(sizes)), taps, 0))
 
 

@@ -144,7 +144,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
     )
     search = lax.while_loop(lambda search: search.round < len(ROUNDS), attempt, first)
     status = _outcomes.first_status(
-        (~(search.best.evidence > search.null.evidence + density.LEAST_EVIDENCE), Status.NO_SPIKES),
+        (~density.is_evident(search.best.evidence, search.best.event_count, search.null.evidence), Status.NO_SPIKES),
         (search.votes < 2, Status.DISAGREEMENT),
     )
     best = search.best
@@ -157,7 +157,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
 
     # Positive events and decays have a phase of their own, which no constant one can stand for.
     if rules.positive:
-        transient = transients.start(taps, starts.fall_of(problem.trace.ravel(), taps))
+        transient = transients.start(taps, starts.fall_of(search.null.centred, taps))
         wavelet = jnp.where(eventless, transients.wavelet_of(transient, taps), best.wavelet)
         transient = arrays.select(eventless, transient, best.transient)
     else:
