@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 import jbg
+from jbg.limits import MOST_ORDER
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -56,7 +57,8 @@ def deconvolve(
     wavelet: Annotated[Path | None, Option(metavar="FILE", help="Use this wavelet, or one for each trace.")] = None,
     ricker: Annotated[float | None, Option(metavar="HZ", help="Use a Ricker wavelet with this peak frequency.")] = None,
     origin: Annotated[
-        int | None, Option(help="The tap that an event's time marks: 0 for --wavelet, else the peak.")
+        str | None,
+        Option(metavar="TAP|onset", help="What an event's time marks: by default tap 0 for --wavelet, else the peak."),
     ] = None,
     shared: Annotated[bool, Option("--shared", help="The traces of a file have one wavelet, rate and colour.")] = False,
     positive: Annotated[bool, Option("--positive", help="No event is negative.")] = False,
@@ -67,7 +69,9 @@ def deconvolve(
     min_probability: Annotated[float, Option(min=0, max=1, help="List the events more probable than this.")] = 0.5,
     effort: Annotated[float, Option(help="More takes longer and is more reliable.")] = 1.0,
     noise_var: Annotated[float | None, Option(help="The variance of the noise's innovations, if known.")] = None,
-    noise_order: Annotated[int | None, Option(min=0, max=8, help="The noise's order, if known: 0 is white.")] = None,
+    noise_order: Annotated[
+        int | None, Option(min=0, max=MOST_ORDER, help="The noise's order, if known: 0 is white.")
+    ] = None,
     seed: Seed = 0,
     chunk_size: Annotated[
         int | None, Option(min=1, help="Traces in memory at a time. It does not change the result.")
@@ -75,13 +79,13 @@ def deconvolve(
     force: Annotated[bool, Option("--force", "--overwrite", help="Replace earlier results.")] = False,
 ) -> None:
     """Find the events in each trace of a file."""
-    from jbg.cli.jobs import Settings, plan
+    from jbg.cli.jobs import Settings, checked_origin, plan
 
     settings = Settings(
         wavelet_length,
         wavelet,
         ricker,
-        origin,
+        checked_origin(origin),
         shared,
         positive,
         min_distance,

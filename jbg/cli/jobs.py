@@ -19,7 +19,7 @@ class Settings(NamedTuple):
     wavelet_length: int | None
     wavelet: Path | None
     ricker: float | None
-    origin: int | None
+    origin: int | str | None
     shared: bool
     positive: bool
     min_distance: int | None
@@ -43,7 +43,7 @@ class Job(NamedTuple):
     window: range
     taps: int
     wavelets: np.ndarray | None
-    origin: int | None
+    origin: int | str | None
 
     @property
     def signal_name(self) -> str:
@@ -71,6 +71,14 @@ def plan(files: list[Path], out: Path, settings: Settings, force: bool) -> list[
             if target.is_dir() or (target.exists() and not force):
                 raise ValueError(f"{target} exists; choose another folder, or pass --force to replace it")
     return jobs
+
+
+def checked_origin(text: str | None) -> int | str | None:
+    if text is None or text == "onset":
+        return text
+    if not text.isdecimal():
+        raise ValueError(f"--origin must be a tap's number from 0, or onset, not {text!r}")
+    return int(text)
 
 
 def chosen_rows(recording: Recording, choice: str | None) -> np.ndarray:
@@ -145,7 +153,7 @@ def _job(path: Path, folder: Path, settings: Settings) -> Job:
         raise ValueError(
             f"{path}: --wavelet-length {taps} is more than the {len(window)} samples of each of its {len(rows)} traces"
         )
-    if origin is not None and not 0 <= origin < taps:
+    if isinstance(origin, int) and not 0 <= origin < taps:
         raise ValueError(f"--origin must be from 0 to {taps - 1}, not {origin}")
     return Job(path, folder, recording, rows, window, taps, wavelets, origin)
 

@@ -119,7 +119,7 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
 
         def ended(best: _Pilot) -> _Pilot:
             coloured = jnp.where(row.start <= Start.RETRIED, stage.white == 0, best.coloured)
-            return best._replace(state=single_kernel(caution.cautious)(end), merit=merit, coloured=coloured)
+            return best._replace(state=single_kernel(caution.cautious)(problem, end), merit=merit, coloured=coloured)
 
         return arrays.when(wins & stage.events, ended, best), _Outcome(mean, evidence, jnp.sum(end.counts))
 

@@ -10,6 +10,7 @@ from jbg.deconvolution import echoes
 from jbg.deconvolution.model import MOST_ORDER, Samples
 
 _PIECES = 12
+_LEAST_KURTOSIS = 4.5  # of a spiky piece; noise has 3
 _MOST_TRACES = 128
 _MOST_SAMPLES = 1 << 24
 
@@ -20,7 +21,7 @@ def spread_traces(count: int, length: int) -> np.ndarray:
 
 
 def excerpt(samples: Samples, taps: int) -> Samples:
-    """Rows for the search from cleaned traces, one a row: all of them, or their most energetic pieces."""
+    """Rows for the search from cleaned traces, one a row: all of them, or some of their pieces that have events."""
     (count, length) = samples.trace.shape
     if count * length > budget(taps):
         pieces = -(-length // (budget(taps) // _PIECES))
@@ -28,7 +29,7 @@ def excerpt(samples: Samples, taps: int) -> Samples:
         samples = jax.tree.map(lambda a: arrays.pad(a, 0, pieces * size - length, 1).reshape(-1, size), samples)
         mean = samples.seen * arrays.divide(jnp.sum(samples.trace, 1), jnp.sum(samples.seen, 1))[:, None]
         samples = samples._replace(trace=samples.trace - mean, recorded=samples.recorded - mean)
-        chosen = jnp.sort(jax.lax.top_k(_interest(samples.trace), budget(taps) // size)[1])
+        chosen = _typical_pieces(samples, budget(taps) // size)
         samples = jax.tree.map(lambda values: values[chosen], samples)
     gap = echoes.span(taps) + MOST_ORDER if len(samples.trace) > 1 else 0
     return jax.tree.map(lambda values: arrays.pad(values, 0, gap, 1), samples)
@@ -39,6 +40,13 @@ def budget(taps: int) -> int:
     return max(6144, 64 * taps)
 
 
-def _interest(pieces: Array) -> Array:
-    """The fourth moment: large where a piece is both strong and spiky."""
-    return jnp.sum(pieces**4, 1)
+def _typical_pieces(pieces: Samples, count: int) -> Array:
+    """Pieces by their fourth moment, which is large where one is strong and spiky.
+
+    The very strongest are often unlike the rest, so the choice is spread over as many as are spiky.
+    """
+    fourth = jnp.sum(pieces.trace**4, 1)
+    spiky = fourth * jnp.sum(pieces.seen, 1) > _LEAST_KURTOSIS * jnp.sum(pieces.trace**2, 1) ** 2
+    candidates = jnp.maximum(jnp.sum(spiky, dtype=jnp.int32), count)
+    ranks = jnp.arange(count, dtype=jnp.int32) * candidates // count
+    return jnp.sort(jnp.argsort(-fourth)[ranks])

@@ -15,6 +15,7 @@ from jax import Array
 
 from jbg._backend.listing import Listing
 from jbg.estimation.bayesian import Priors
+from jbg.limits import MOST_ORDER as MOST_ORDER
 
 
 class Kind(IntEnum):
@@ -61,8 +62,7 @@ ALIKE_CHANCE = 0.1  # that a trace is such a one
 # The least ratio of a typical event's energy to the noise variance. A haze of fainter ones would be noise.
 LEAST_SNR = 10.0
 
-MOST_ORDER = 8  # of the autoregression
-ORDER_COST = 1.0  # what each order takes from the log prior
+ORDER_COST = 1.0  # what each order of the autoregression takes from the log prior
 # The variances that a background of dense small amplitudes may have over that of white noise, and each one's prior
 # over that of white noise alone.
 BACKGROUNDS = 10.0 ** np.arange(-1, 4.5, 0.5)

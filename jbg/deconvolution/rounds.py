@@ -116,10 +116,10 @@ ROUNDS = (
     ),
     Round(
         [
-            Start(Source.TRANSIENT, _DENSE, width=0.15, parent=Parent.TRANSIENT),
             Start(Source.TRANSIENT, _DECAYING._replace(white=0), width=0.2, parent=Parent.TRANSIENT),
             Start(Source.TRANSIENT, _DECAYING._replace(white=0), width=1.5, parent=Parent.TRANSIENT),
             Start(Source.TRANSIENT, _RIGID._replace(white=0, held=2, settling=16), width=0.05, parent=Parent.TRANSIENT),
+            Start(Source.TRANSIENT, _DENSE, width=0.15, parent=Parent.TRANSIENT),
             Start(Source.PARENT, _DENSE, parent=Parent.TRANSIENT, white=True),
             Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT),
             Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT, free=0.5),

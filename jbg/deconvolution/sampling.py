@@ -190,7 +190,7 @@ def _chain(
         state, (kept, _) = schedule.run(
             rules, Wavelet.DRAW, problem, streams.fold_in(seed, index), state, stage, _keep, (kept, warm_up)
         )
-        return (single_kernel(caution.cautious)(state), kept), None
+        return (single_kernel(caution.cautious)(problem, state), kept), None
 
     blank = jax.tree.map(
         lambda field: jnp.zeros((draws, *field.shape), field.dtype), jax.eval_shape(_draw_of, problem, first)

@@ -42,6 +42,8 @@ _LEAST_GAIN = 0.5  # so that rounding never chooses between equal runs
 # Starts stop taking the noise for white once those among this many runs trail by this many times what chance does.
 _FIRST_RUNS, _HOPELESS = 4, 4.0
 _DOWNWARD_SCORE = 1.5  # standard errors of skew, short of which a rise and a decay is taken to point up
+# Decays are given up if this many runs gain under half of what free taps do, and those gain this much.
+_FIRST_DECAYS, _OUTCLASSING = 3, 300.0
 _SAME_SHAPE = 0.95  # a correlation
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
 
@@ -302,6 +304,10 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     )
     tried = search.tried + 1
     exhausted = (tried >= effort * now.laps * now.starts) | (confirmed >= effort * now.patience)
+    transient = arrays.replace((run.transient.height != 0) & (merit > search.transient.merit), run, search.transient)
+    achieved = best.merit - search.null.merit
+    outclassed = (achieved > _OUTCLASSING) & (transient.merit - search.null.merit < achieved / 2)
+    exhausted |= now.decays & (tried >= _FIRST_DECAYS) & outclassed
     finished = (now.starts == 1) | (exhausted & (tried >= 2))
     following = search.round + finished
     unrivalled = (
@@ -323,6 +329,6 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
         white_merit=jnp.where(run.coloured, search.white_merit, jnp.maximum(merit, search.white_merit)),
         best=best,
         free=free,
-        transient=arrays.replace((run.transient.height != 0) & (merit > search.transient.merit), run, search.transient),
+        transient=transient,
         null=arrays.replace(null & (run.evidence > search.null.evidence), run, search.null),
     )
