@@ -139,7 +139,9 @@ def _fitted_spectrum(
     scales = jnp.mean(ratios, 2)
     shortfalls = count / 2 * (jnp.log(scales) - jnp.mean(jnp.log(ratios), 2))
 
-    pole_costs = jnp.where(_POLES == 0, 0, jnp.where(problem.known.order == 0, jnp.inf, _PARAMETER_COST))
+    # First-order noise is what a background through a decay looks like, so it is no rival to one.
+    white = (problem.known.order == 0) | (decay > 0)
+    pole_costs = jnp.where(_POLES == 0, 0, jnp.where(white, jnp.inf, _PARAMETER_COST))
     shortfalls += pole_costs.astype(dtype)
     strength, pole = jnp.unravel_index(jnp.argmin(shortfalls), shortfalls.shape)
     gain = jnp.min(shortfalls[0]) - shortfalls[strength, pole]

@@ -244,7 +244,9 @@ def _update_noise(problem: Problem, state: State, control: Control, dice: _Dice,
 
     def redraw_baseline(state: State) -> State:
         whitener = state.noise.whitener
-        whitener = jnp.where(control.phase == Phase.ANNEAL, noise.without_unit_root(whitener), whitener)
+        # Under a decay, a baseline that takes over what is slow would take the echoes too.
+        frees_drift = (control.phase == Phase.ANNEAL) & (state.shapes.decay == 0)
+        whitener = jnp.where(frees_drift, noise.without_unit_root(whitener), whitener)
         given = state._replace(noise=state.noise._replace(whitener=whitener))
         whitened = noise.whitened_data(problem, given)
         drawn = single_kernel(baseline.draw)(problem, given, whitened, dice.drift, dice.knots, greedy, control.drifts)

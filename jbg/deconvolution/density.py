@@ -23,6 +23,8 @@ _EVENT_ENTROPY = 0.5  # about what Laplace's method misses of a faint event: the
 _MOST_FORFEIT = 0.5  # of the gain over the null model, or many faint events would lose to none
 _RIGID_SHARE = 0.8
 _RIGID_COST = 2.0
+# Events that come in groups are parts of larger ones. Each beyond this many deviations of chance costs this much more.
+_GROUPING_SCORE, _GROUPED_COST = 3.0, 8.0
 _LONG_ORDER = 31
 _RIDGE = 1e-4  # keeps its equations positive definite in float32
 
@@ -88,6 +90,7 @@ def merit(log_evidence: Array, null_evidence: Array | float, state: State) -> Ar
     count = jnp.sum(state.counts)
     hoped = log_evidence + _EVENT_ENTROPY * count
     cost = (_EVENT_ENTROPY + _EVENT_COST * jnp.where(state.rigid, _RIGID_SHARE, 1)) * count
+    cost += _GROUPED_COST * _grouped_beyond_chance(state)
     return hoped - jnp.clip(_MOST_FORFEIT * (hoped - null_evidence), 0, cost) - _RIGID_COST * state.rigid
 
 
@@ -101,6 +104,22 @@ def chance_spread(event_count: Array) -> Array:
     return SAME_EVIDENCE * jnp.sqrt(1.0 + event_count)
 
 
+def _grouped_beyond_chance(state: State) -> Array:
+    """How many more events closely follow another than a Poisson process could well have. Decays come in bursts."""
+    count = jnp.sum(state.counts)
+    reach = jnp.floor(model.GROUP_DURATIONS * state.shapes.geometry.duration)
+    gaps, listed = _gaps(state)
+    chance = -jnp.expm1(-reach * count / jnp.sum(noise.counted(state)))
+    plausible = count * chance + _GROUPING_SCORE * jnp.sqrt(1 + count * chance * (1 - chance))
+    return (state.shapes.decay == 0) * jnp.maximum(jnp.sum(listed & (gaps <= reach), dtype=count.dtype) - plausible, 0)
+
+
+def _gaps(state: State) -> tuple[Array, Array]:
+    """The sites from each event to the next, and which of those entries mean anything."""
+    gaps = jnp.diff(state.listed.places).astype(state.wavelet.dtype)
+    return gaps, jnp.arange(1, len(gaps) + 1) < state.listed.length
+
+
 def _shared_tails(state: State) -> Array:
     """What the volume gains where amplitudes can be traded, as each event's decay overlaps the next one's."""
     decay = state.shapes.decay
@@ -111,8 +130,7 @@ def _shared_tails(state: State) -> Array:
     # A whitener leaves an onset, which no other event shares, and a tail.
     falling = jnp.sum(jnp.where(jnp.arange(len(whitened)) > peak, whitened**2, 0)) + far
     shared = falling / (energy + state.noise.variance / state.spike_var)
-    gaps = jnp.diff(state.listed.places).astype(decay.dtype)
-    listed = jnp.arange(1, len(gaps) + 1) < state.listed.length
+    gaps, listed = _gaps(state)
     return -jnp.sum(jnp.where(listed & (decay > 0), jnp.log1p(-((shared * decay**gaps) ** 2)), 0)) / 2
 
 

@@ -20,7 +20,6 @@ _UNDER_ECHO = 0.01  # of the echoes' greatest power
 _MOST_MISFIT = 0.4  # of the echoes' energy, which may be off the wavelet's shape
 _MOST_GROUPED = 0.25  # of the events, which may be in groups beyond those that chance would make
 _GROUPS_BEYOND_CHANCE = 2.5  # Fewer will do, as the error of a count that is near its total is overstated.
-_GROUP_DURATIONS = 3.5  # A group lies within this many of the wavelet's root-mean-square durations.
 
 
 def is_poor(problem: Problem, mean: Tally, split: Split, wavelet: Array, decay: Array) -> Array:
@@ -30,7 +29,7 @@ def is_poor(problem: Problem, mean: Tally, split: Split, wavelet: Array, decay: 
     misfit = arrays.divide(arrivals.amplitude_square * arrivals.misfit, arrivals.probability)
     geometry = echoes.geometry_of(wavelet, decay)
     # One echo that is told as two, or as a thicket of more.
-    reaches = jnp.stack([model.CORE_TURN / geometry.sharpness, _GROUP_DURATIONS * geometry.duration])
+    reaches = jnp.stack([model.CORE_TURN / geometry.sharpness, model.GROUP_DURATIONS * geometry.duration])
     return (
         _is_spiky(residual, mean)
         | _follows_echoes(problem.seen.ravel(), residual - problem.seen.ravel() * split.echoes, mean.echoes)
