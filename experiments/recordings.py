@@ -69,7 +69,10 @@ def calcium(real: dict, folder: Path, seed: int) -> tuple[list[Score], Example]:
     fit, tables = solved(seed, data["traces"], wavelet_length=90, positive=True, origin="onset")
     times = times_of(tables)
     scores = []
-    for method, by_indicator in [("jbg", real["calcium_scores"](data, fit.signal, times)), ("OASIS", oasis(real, data))]:
+    for method, by_indicator in [
+        ("jbg", real["calcium_scores"](data, fit.signal, times)),
+        ("OASIS", oasis(real, data)),
+    ]:
         for measure, values in zip(("correlation", "F1"), np.transpose(list(by_indicator.values())), strict=True):
             scores.append((measure, method, values.mean()))
             scores += [(f"{measure}, {name}", method, value) for name, value in zip(by_indicator, values, strict=True)]

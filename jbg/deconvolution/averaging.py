@@ -112,7 +112,7 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
         mean = jax.tree.map(lambda values: values / jnp.maximum(stage.draws, 1).astype(values.dtype), total)
         evidence = single_kernel(partial(density.log_evidence, rules))(problem, end)
         best = best._replace(null_evidence=jnp.where(stage.events, best.null_evidence, evidence))
-        merit = density.merit(evidence, best.null_evidence, end)
+        merit = density.merit(rules, evidence, best.null_evidence, end)
         wins = jnp.where(row.start <= Start.FREED, merit > best.merit, row.start == Start.RETUNED)
         # Free events that keep to the grid have only mended a spot where the rigid ones were stuck.
         wins &= ~(best.state.rigid & ~end.rigid & jnp.isfinite(best.merit) & population.keep_to_grid(end))

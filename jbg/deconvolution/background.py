@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from jbg._numerics import arrays
 from jbg.deconvolution import starts, tails
-from jbg.deconvolution.noise import whiten
 from jbg.deconvolution.model import MOST_ORDER, Problem, Rules
+from jbg.deconvolution.noise import whiten
 from jbg.deconvolution.tally import Tally
 
 _STRENGTHS = np.array([0, *2.0 ** np.arange(-6, 12.5, 0.5)])  # the background's power over the noise's
@@ -110,7 +110,9 @@ def spectral_wavelet(
         phase = jnp.where(eventless, 0, jnp.arctan2(sines[best], cosines[best]))
         turned = jnp.cos(phase) * turns[0] + jnp.sin(phase) * turns[1]
 
-        spectrum = _fitted_spectrum(problem, left, problem.sample_count, turns[0], 0 * power, least_gain=_PARAMETER_COST)
+        spectrum = _fitted_spectrum(
+            problem, left, problem.sample_count, turns[0], 0 * power, least_gain=_PARAMETER_COST
+        )
         called_for = (spectrum.background * problem.sample_count > power / 2) & (likeness[best] > _LEAST_LIKENESS)
         return jnp.where(called_for | eventless, turned / jnp.linalg.norm(turned), wavelet)
 

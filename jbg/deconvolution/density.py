@@ -16,10 +16,13 @@ from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
 SAME_EVIDENCE = 3.0  # Runs that end this close have found the same thing.
 _LEAST_EVIDENCE = 5.0  # by which events must beat the null model
+_FEW_EVENTS = 5  # Noise can pass for this many, so they must beat it on Laplace's evidence alone.
 # What an explanation must gain for each event. A rigid one pays less, as its normal prior keeps more faint events,
 # but starts behind: with few events, chance alone can put them near the grid.
 _EVENT_COST = 2.0
 _EVENT_ENTROPY = 0.5  # about what Laplace's method misses of a faint event: the other places that it could have
+_BURST_ENTROPY = 0.5  # and what it misses besides, of one among positive decays
+_MOST_BURST_SNR = 2000.0
 _MOST_FORFEIT = 0.5  # of the gain over the null model, or many faint events would lose to none
 _RIGID_SHARE = 0.8
 _RIGID_COST = 2.0
@@ -83,20 +86,26 @@ def log_evidence(rules: Rules, problem: Problem, state: State) -> Array:
     )
 
 
-def merit(log_evidence: Array, null_evidence: Array | float, state: State) -> Array:
+def merit(rules: Rules, log_evidence: Array, null_evidence: Array | float, state: State) -> Array:
     """What ranks explanations. Laplace's method leaves out the shapes that a free event could also have had, and a
     thicket of rigid events can imitate any shape, so between near equals the one with fewer events wins.
+
+    Positive decays cannot cancel, so they imitate little; and they do come in bursts, which can be split many ways
+    unless the noise is slight.
     """
     count = jnp.sum(state.counts)
     hoped = log_evidence + _EVENT_ENTROPY * count
     cost = (_EVENT_ENTROPY + _EVENT_COST * jnp.where(state.rigid, _RIGID_SHARE, 1)) * count
     cost += _GROUPED_COST * _grouped_beyond_chance(state)
-    return hoped - jnp.clip(_MOST_FORFEIT * (hoped - null_evidence), 0, cost) - _RIGID_COST * state.rigid
+    forfeit = jnp.clip(_MOST_FORFEIT * (hoped - null_evidence), 0, cost)
+    adds_up = rules.positive & (state.shapes.decay > 0) & (state.tuning.snr < _MOST_BURST_SNR)
+    return hoped + jnp.where(adds_up, _BURST_ENTROPY * count, -forfeit) - _RIGID_COST * state.rigid
 
 
 def is_evident(log_evidence: Array, event_count: Array, null_evidence: Array) -> Array:
     """Whether events explain the data clearly better than the null model does."""
-    return log_evidence + _EVENT_ENTROPY * event_count.astype(log_evidence.dtype) > null_evidence + _LEAST_EVIDENCE
+    crowd = jnp.maximum(event_count.astype(log_evidence.dtype) - _FEW_EVENTS, 0)
+    return log_evidence + _EVENT_ENTROPY * crowd > null_evidence + _LEAST_EVIDENCE
 
 
 def chance_spread(event_count: Array) -> Array:
@@ -105,13 +114,13 @@ def chance_spread(event_count: Array) -> Array:
 
 
 def _grouped_beyond_chance(state: State) -> Array:
-    """How many more events closely follow another than a Poisson process could well have. Decays come in bursts."""
+    """How many more events closely follow another than a Poisson process could well have."""
     count = jnp.sum(state.counts)
     reach = jnp.floor(model.GROUP_DURATIONS * state.shapes.geometry.duration)
     gaps, listed = _gaps(state)
     chance = -jnp.expm1(-reach * count / jnp.sum(noise.counted(state)))
     plausible = count * chance + _GROUPING_SCORE * jnp.sqrt(1 + count * chance * (1 - chance))
-    return (state.shapes.decay == 0) * jnp.maximum(jnp.sum(listed & (gaps <= reach), dtype=count.dtype) - plausible, 0)
+    return jnp.maximum(jnp.sum(listed & (gaps <= reach), dtype=count.dtype) - plausible, 0)
 
 
 def _gaps(state: State) -> tuple[Array, Array]:
@@ -131,7 +140,8 @@ def _shared_tails(state: State) -> Array:
     falling = jnp.sum(jnp.where(jnp.arange(len(whitened)) > peak, whitened**2, 0)) + far
     shared = falling / (energy + state.noise.variance / state.spike_var)
     gaps, listed = _gaps(state)
-    return -jnp.sum(jnp.where(listed & (decay > 0), jnp.log1p(-((shared * decay**gaps) ** 2)), 0)) / 2
+    apart = listed & (gaps > 1)  # Neighbours on the grid are one event between them, and get no credit.
+    return -jnp.sum(jnp.where(apart & (decay > 0), jnp.log1p(-((shared * decay**gaps) ** 2)), 0)) / 2
 
 
 def _missed_colour(problem: Problem, state: State) -> Array:

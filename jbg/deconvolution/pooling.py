@@ -58,7 +58,7 @@ def under_wavelet(rules: Rules, problem: Problem, key: Array, wavelet: Array) ->
         seed = streams.fold_in(streams.seed_of(key), index)
         state, _ = schedule.run(rules, Wavelet.HOLD, problem, seed, chain.init(problem, wavelet, stage.rigid), stage)
         evidence = single_kernel(partial(density.log_evidence, rules))(problem, state)
-        return density.merit(evidence, -jnp.inf, state), (of_state(problem, state), evidence)
+        return density.merit(rules, evidence, -jnp.inf, state), (of_state(problem, state), evidence)
 
     merits, (pooled, evidence) = lax.map(run, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
     best = jnp.argmax(merits)

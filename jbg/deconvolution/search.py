@@ -185,7 +185,7 @@ def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage, null:
     return _Run(
         evidence=evidence,
         # Free taps get many more runs, so chance would favour them over a rise and a decay that is as good.
-        merit=density.merit(evidence, null.evidence, state)
+        merit=density.merit(rules, evidence, null.evidence, state)
         + (state.free_taps == 0) * density.chance_spread(state.listed.length),
         wavelet=simplified,
         transient=state.transient,
