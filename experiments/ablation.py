@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import scipy.io
 
 import jbg
-from experiments import family
+from experiments import family, recordings
 from experiments.common import main
 from jbg.deconvolution import model
 
@@ -81,6 +82,24 @@ ABLATIONS = {
         },
     ),
     "variations": Ablation(("ringing",), {"search.ROUNDS": lambda rounds: (*rounds[:2], *rounds[3:])}),
+    "coloured starts": Ablation(
+        ("steel",), stages(lambda stage: stage._replace(white=jnp.where(stage.events, jnp.maximum(stage.white, 3), 0)))
+    ),
+    "wild samples in the chain": Ablation(("family",), {"model.WILD_RATE": to(1e-300)}),
+    "free events that keep to the grid": Ablation(
+        ("band_limited",), {"population.keep_to_grid": to(lambda _: jnp.array(False))}
+    ),
+    "the rigid side's cost": Ablation(("family",), {"density._RIGID_COST": to(0.0)}),
+    "drift before a unit root": Ablation(("field",), {"noise.without_unit_root": to(lambda whitener: whitener)}),
+    "ceilings on bursts": Ablation(("acrylic",), {"model.BURST_COST": to(0.0)}),
+    "half-cycle hops": Ablation(("acrylic",), {"moves._HOPPING_SHARE": to(0.0)}),
+    "weight after a rail": Ablation(("acrylic",), {"tuning._RAIL_DOUBT": to(1.0)}),
+    "cost of groups": Ablation(("ecg",), {"density._GROUPED_COST": to(0.0)}),
+    "rises and decays": Ablation(
+        ("calcium",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.decays)}
+    ),
+    "bursts of decays": Ablation(("calcium",), {"density._MOST_BURST_SNR": to(0.0)}),
+    "shared tails": Ablation(("calcium",), {"density._shared_tails": to(lambda _: 0.0)}),
     "the free rival": Ablation(
         ("broadening_peaks",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.rival)}
     ),
@@ -88,7 +107,7 @@ ABLATIONS = {
 
 
 def on_model(cases: dict, name: str, seed: int) -> dict[str, float]:
-    case = cases[name](seed, {"table1": 500, "field": 30}.get(name, 100))
+    case = cases[name](seed, {"table1": 300, "field": 30, "ringing": 40}.get(name, 60))
     # A loose bound on the length gives the wavelet's prior something to do.
     options = {"wavelet_length": 2 * case.wavelet.shape[1]} if name == "ringing" else {"wavelet": case.wavelet}
     first = jax.tree.map(lambda value: value[:1] if np.ndim(value) else value, options)
@@ -123,6 +142,27 @@ def steel(data: Path, seed: int) -> dict[str, float]:
     return {"one_row": np.mean(np.equal(near, 1)), "rows": len(table["time"]) / keys}
 
 
+def recorded(real: dict, data: Path, name: str, seed: int) -> dict[str, float]:
+    """The hardest part of each of the recordings that `recordings.py` scores."""
+    if name == "acrylic":
+        traces = scipy.io.loadmat(data / "acrylic_scan.mat")["ptx"].T[52:74]
+        rows, thickness = recordings.faces_of(recordings.solved(seed, traces, wavelet_length=30, shared=True)[1])
+        return {"one_row": np.mean(rows == 1), "scatter": np.std(thickness)}
+    if name == "ecg":
+        records = dict(np.load(data / "ecg_records.npz"))
+        (table,) = recordings.solved(seed, records["traces"][2:3], wavelet_length=40)[1]
+        return {
+            "one_row": np.mean(recordings.rows_a_beat(table["time"].to_numpy(), real["true_times"](records, 2)) == 1)
+        }
+    cells = dict(np.load(data / "calcium_cells.npz"))
+    slow = np.array([4, 5])
+    cells |= {name: cells[name][slow] for name in ("traces", "hertz", "group")}
+    cells["event_trace"] -= slow[0]
+    fit, tables = recordings.solved(seed, cells["traces"][:, :3600], wavelet_length=90, positive=True, origin="onset")
+    ((correlation, f1),) = real["calcium_scores"](cells, fit.signal, recordings.times_of(tables)).values()
+    return {"correlation": correlation, "f1": f1}
+
+
 def measure(mechanism: str, names: tuple[str, ...], seed: int, cases: Path, data: Path) -> list[dict]:
     """It changes the engine, so it runs in a process of its own."""
     for path, change in ABLATIONS[mechanism].changes.items() if mechanism else ():
@@ -134,6 +174,8 @@ def measure(mechanism: str, names: tuple[str, ...], seed: int, cases: Path, data
     def scores(name: str) -> dict[str, float]:
         if name == "steel":
             return steel(data, seed)
+        if name in ("acrylic", "ecg", "calcium"):
+            return recorded(recordings.scorers(cases), data, name, seed)
         return (
             on_model(plain, name, seed)
             if name in ("band_limited", "table1", "field", "ringing")

@@ -19,6 +19,7 @@ from experiments.common import main, panels
 _FACES = (517, 801)  # the samples near which the plate's two faces echo
 _PLATE = slice(8, 103)  # the traces that are over it
 _GATE = 12
+_BEAT_REACH = 18  # samples, or 50 ms
 _OASIS_THRESHOLDS = np.linspace(0.25, 4, 16)  # in noise deviations
 
 
@@ -35,6 +36,11 @@ class Example(NamedTuple):
 
 
 Score = tuple[str, str, float]  # measure, method, value
+
+
+def scorers(case_folder: Path) -> dict:
+    sys.path.append(str(case_folder))  # real.py imports its neighbour
+    return runpy.run_path(str(case_folder / "real.py"))
 
 
 def solved(seed: int, traces: np.ndarray, **options: Any) -> tuple[jbg.Fit, list[pd.DataFrame]]:
@@ -81,6 +87,10 @@ def calcium(real: dict, folder: Path, seed: int) -> tuple[list[Score], Example]:
     return scores, Example("A neuron's calcium", data["hertz"][cell], (500, 1500), *shown)
 
 
+def rows_a_beat(times: np.ndarray, beats: np.ndarray) -> np.ndarray:
+    return np.sum(np.abs(times - beats[:, None]) <= _BEAT_REACH, 1)
+
+
 def ecg(real: dict, folder: Path, seed: int) -> tuple[list[Score], Example]:
     from wfdb.processing import xqrs_detect
 
@@ -95,8 +105,7 @@ def ecg(real: dict, folder: Path, seed: int) -> tuple[list[Score], Example]:
         scores += [(f"F1, {name}", method, value) for name, value in zip(data["group"], f1, strict=True)]
 
     free = times_of(solved(seed, data["traces"], wavelet_length=40)[1])
-    near = [np.abs(times - real["true_times"](data, row)[:, None]) <= 18 for row, times in enumerate(free)]
-    rows = np.concatenate([each.sum(1) for each in near])
+    rows = np.concatenate([rows_a_beat(times, real["true_times"](data, row)) for row, times in enumerate(free)])
     scores.append(("beats with one row, without min_distance", "jbg", np.mean(rows == 1)))
     scores.append(("rows a beat, without min_distance", "jbg", sum(map(len, free)) / len(rows)))
     record = 4
@@ -112,18 +121,25 @@ def gated_thickness(trace: np.ndarray) -> float:
     return _FACES[1] - _FACES[0] + np.argmax(products) / phases - (len(front) - 1)
 
 
-def acrylic(_: dict, folder: Path, seed: int) -> tuple[list[Score], Example]:
-    scan = scipy.io.loadmat(folder / "acrylic_scan.mat")
-    traces = scan["ptx"].T.astype(float)
-    fit, tables = solved(seed, traces, wavelet_length=30, shared=True)
-    faces = [[table[np.abs(table["time"] - face) < _GATE] for face in _FACES] for table in tables[_PLATE]]
+def faces_of(tables: list[pd.DataFrame]) -> tuple[np.ndarray, np.ndarray]:
+    """The number of rows at each face; and where both have any, the time between their largest."""
+    faces = [[table[np.abs(table["time"] - face) < _GATE] for face in _FACES] for table in tables]
     found = [pair for pair in faces if all(map(len, pair))]
     picks = [[rows["time"][rows["amplitude"].abs().idxmax()] for rows in pair] for pair in found]
-    scores = [("faces with one row", "jbg", np.mean([len(rows) == 1 for pair in faces for rows in pair]))]
-    gated = [gated_thickness(trace - trace.mean()) for trace in traces[_PLATE]]
-    for method, thickness in [("jbg", np.diff(picks)), ("gated cross-correlation", gated)]:
+    return np.array([len(rows) for pair in faces for rows in pair]), np.diff(picks)
+
+
+def acrylic(_: dict, folder: Path, seed: int, step: int = 1) -> tuple[list[Score], Example]:
+    scan = scipy.io.loadmat(folder / "acrylic_scan.mat")
+    traces = scan["ptx"].T.astype(float)[::step]
+    plate = slice(-(-_PLATE.start // step), -(-_PLATE.stop // step))
+    fit, tables = solved(seed, traces, wavelet_length=30, shared=True)
+    rows, found = faces_of(tables[plate])
+    scores: list[Score] = [("faces with one row", "jbg", np.mean(rows == 1))]
+    gated = [gated_thickness(trace - trace.mean()) for trace in traces[plate]]
+    for method, thickness in [("jbg", found), ("gated cross-correlation", gated)]:
         scores += [("thickness", method, np.median(thickness)), ("scatter", method, np.std(thickness))]
-    row = 30
+    row = 30 // step
     shown = traces[row], fit.fitted[row], times_of(tables)[row], np.zeros(0)
     return scores, Example("An acrylic plate's echoes", scan["fs"].item(), (470, 870), *shown)
 
@@ -150,9 +166,9 @@ def rows_of(job: str, scores: list[Score]) -> Iterator[dict]:
 
 
 def experiment(seed: int, quick: bool, case_folder: Path, data: Path) -> tuple[pd.DataFrame, Figure]:
-    sys.path.append(str(case_folder))  # real.py imports its neighbour
-    real = runpy.run_path(str(case_folder / "real.py"))
-    results = {job.__name__: job(real, data, seed) for job in ([acrylic] if quick else [calcium, ecg, acrylic])}
+    real = scorers(case_folder)
+    results = {job.__name__: job(real, data, seed) for job in (() if quick else (calcium, ecg))}
+    results["acrylic"] = acrylic(real, data, seed, step=20 if quick else 1)
     table = pd.DataFrame([row for job, (scores, _) in results.items() for row in rows_of(job, scores)])
     return table, figure_of([example for _, example in results.values()])
 

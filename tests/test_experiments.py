@@ -26,6 +26,7 @@ CHECKS = {
     "ablation": lambda table: (table["with"] > 0.95) & (table.without < table["with"]),
     "robustness": lambda table: table.holds & (table.right == table.traces),
     "seismic_line": lambda table: table.explained > 0.9,
+    "recordings": lambda table: table.query("measure == 'thickness'").value.between(284.3, 285.4),
     "accuracy": lambda table: table.relative_mse < 0.1,
     "event_lists": lambda table: np.diff(table.frequency.iloc[[0, 2, 4]]) > 0,
 }

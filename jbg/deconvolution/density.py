@@ -96,7 +96,7 @@ def merit(rules: Rules, log_evidence: Array, null_evidence: Array | float, state
     count = jnp.sum(state.counts)
     hoped = log_evidence + _EVENT_ENTROPY * count
     cost = (_EVENT_ENTROPY + _EVENT_COST * jnp.where(state.rigid, _RIGID_SHARE, 1)) * count
-    cost += _GROUPED_COST * _grouped_beyond_chance(state)
+    cost += _GROUPED_COST * grouped_beyond_chance(state)
     forfeit = jnp.clip(_MOST_FORFEIT * (hoped - null_evidence), 0, cost)
     adds_up = rules.positive & (state.shapes.decay > 0) & (state.tuning.snr < _MOST_BURST_SNR)
     return hoped + jnp.where(adds_up, _BURST_ENTROPY * count, -forfeit) - _RIGID_COST * state.rigid
@@ -113,7 +113,7 @@ def chance_spread(event_count: Array) -> Array:
     return SAME_EVIDENCE * jnp.sqrt(1.0 + event_count)
 
 
-def _grouped_beyond_chance(state: State) -> Array:
+def grouped_beyond_chance(state: State) -> Array:
     """How many more events closely follow another than a Poisson process could well have."""
     count = jnp.sum(state.counts)
     reach = jnp.floor(model.GROUP_DURATIONS * state.shapes.geometry.duration)

@@ -76,7 +76,7 @@ class _Run(NamedTuple):
     innovations: Array
     rigid: Array
     coloured: Array
-    strained: Array  # whether it took anything for a fault of the noise that the trace did not show at first
+    strained: Array  # whether it needed groups of events, or faults of the noise that the trace did not show at first
     pooled: Pooled
 
 
@@ -169,7 +169,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         wavelet=wavelet,
         decay=transients.decay_of(transient),
         status=status,
-        # Rigid events that need help from the noise have not shown that free ones would do no better.
+        # Rigid events that are strained have not shown that free ones would do no better.
         rigid_odds=jnp.minimum(search.rigid_merit - search.free.merit, jnp.where(best.strained, 1, jnp.inf)),
         coloured=search.best.coloured,
         pooled=search.best.pooled,
@@ -181,6 +181,7 @@ def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage, null:
     simplified, cost = wavelet.simplified(state)
     evidence = single_kernel(partial(density.log_evidence, rules))(problem, state) - cost
     amplitudes = population.amplitudes(state)
+    faults = jnp.any(state.repairs.wild & ~problem.suspect) | (state.tuning.regime_cost > 0)
     turns = math.tau * state.events.delay
     return _Run(
         evidence=evidence,
@@ -199,7 +200,7 @@ def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage, null:
         innovations=problem.seen.ravel() * noise.innovations(problem, state),
         rigid=state.rigid,
         coloured=stage.white == 0,
-        strained=jnp.any(state.repairs.wild & ~problem.suspect) | (state.tuning.regime_cost > 0),
+        strained=faults | (density.grouped_beyond_chance(state) > 0),
         pooled=pooling.of_state(problem, state),
     )
 

@@ -54,7 +54,7 @@ class Reading(NamedTuple):
 
 
 def read(shapes: Shapes, event: Event) -> Reading:
-    """Match an event's echo with the wavelet at the event's own stretch, by Newton's method from the best half cycle."""
+    """Match an event's echo with the wavelet at its own stretch, by Newton's method from the best half cycle."""
     amplitude = event.coefficients[WAVELET_MODE]
     frequency = shapes.geometry.frequency * jnp.exp(-event.stretch)
 

@@ -15,6 +15,8 @@ def test_the_stream_is_threefry():
     seed, counters = jnp.array([123, 4567], jnp.uint32), jnp.arange(50, dtype=jnp.uint32)
     expected = threefry_2x32(seed, jnp.concatenate([jnp.full(50, 9, jnp.uint32), counters]))
     np.testing.assert_array_equal(jnp.concatenate(streams.words(seed, 9, counters)), expected)
+    folded = threefry_2x32(seed, jnp.array([9, 2**32 - 1], jnp.uint32))
+    np.testing.assert_array_equal(streams.fold_in(seed, 9), folded)
 
 
 def test_draws_are_uniform_normal_and_unrelated():
@@ -66,3 +68,15 @@ def test_a_single_kernel_changes_no_result(size):
     found = jax.jit(lambda values: single_kernel(function)(values, values + 1, 0.5))(values)
     for actual, expected in zip(found, function(values, None, 0.5), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4)
+
+
+def test_a_single_kernel_may_close_over_traced_values_and_pass_arguments_on():
+    def outer(values, scale):
+        return single_kernel(lambda values, kept: (jnp.sin(values) * scale, kept, scale))(values, values + 1)
+
+    values = jnp.arange(5.0)
+    for actual, expected in zip(jax.jit(outer)(values, 2.0), (2 * np.sin(values), values + 1, 2), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-6)
+    np.testing.assert_allclose(jax.grad(lambda scale: outer(values, scale)[0].sum())(2.0), np.sin(values).sum(), 1e-5)
+    scaled = jax.vmap(outer, (None, 0))(values, jnp.array([1.0, 3.0]))[0]
+    np.testing.assert_allclose(scaled, np.outer([1, 3], np.sin(values)), rtol=1e-6)

@@ -73,6 +73,9 @@ def test_results_are_in_the_file_s_terms_whatever_the_chunks_and_choices(run, ta
         tmp_path / "b",
     )
     pd.testing.assert_frame_equal(strong_events(tmp_path / "b"), events)
+    run("deconvolve", table, "--ricker", 25, "--origin", "onset", "-o", tmp_path / "b", "--force")
+    early = 15 - np.argmax(np.abs(jbg.ricker(0.1)) >= 0.1)
+    np.testing.assert_array_equal(strong_events(tmp_path / "b")["sample"], SAMPLES.ravel() - early)
     run("deconvolve", table, "--ricker", 25, "--traces", "c,1", "--window", "80:", "-o", tmp_path / "b", "--force")
     assert strong_events(tmp_path / "b")[["trace", "sample"]].values.tolist() == [
         [1, 130],
@@ -148,6 +151,7 @@ def test_the_demo_beats_the_paper(run):
         ("plain.csv --ricker 25 -o out", "sample interval"),
         ("in.csv --ricker 25 --window 300: -o out", "--window"),
         ("in.csv --ricker 25 --traces z -o out", "no trace 'z'"),
+        ("in.csv --ricker 25 --origin peak -o out", "or onset"),
         ("in.csv --ricker 25 -o old", "--force"),
         ("in.csv --ricker 25 -o bad.csv", "is a file"),
         ("old/signal.csv --ricker 25 -o old --force", "replace the input"),

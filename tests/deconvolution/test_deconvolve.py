@@ -300,13 +300,23 @@ def test_a_dense_background_is_in_the_signal_and_not_in_the_events():
 
 
 def test_a_decay_may_outlast_the_length_that_is_given():
-    traces, signal = planted(15, 3, 0)
+    _, signal = planted(15, 3, 0)
     response = np.exp(-np.arange(N) / 40) - np.exp(-np.arange(N) / 1.2)
     traces = lfilter(response, 1, signal) + 0.02 * np.random.default_rng(0).normal(size=signal.shape)
-    fit = blind(traces)
-    table = jbg.events(fit)
-    assert np.ptp(table["time"] - np.nonzero(signal)[1]) < 1.5
+    fit = blind(traces, origin="onset")
+    # The response is still 0 at its spike, and has begun a sample later.
+    np.testing.assert_allclose(jbg.events(fit)["time"], np.nonzero(signal)[1] + 1, atol=1)
     np.testing.assert_allclose(-1 / np.log(fit.decay), 40, rtol=0.1)
+
+
+def test_positive_decays_too_faint_to_list_still_show_in_the_signal():
+    rng = np.random.default_rng(0)
+    firing = 1.0 * (rng.random((4, N)) < 0.3)
+    traces = lfilter([1], [1, -0.8], firing) + 0.5 * rng.normal(size=firing.shape)
+    fit = blind(traces, positive=True, min_distance=20, origin="onset")
+    assert fit.signal.min() >= 0
+    smooth = lfilter(np.hanning(7), 1, [fit.signal, firing])
+    assert np.corrcoef(smooth.reshape(2, -1))[0, 1] > 0.5
 
 
 def test_a_wrong_wavelet_is_a_poor_fit():
@@ -344,6 +354,7 @@ def test_short_traces_borrow_their_gather_s_colour_and_rate():
         ("wavelet", {"wavelet": np.ones((2, 5))}),
         ("wavelet", {"wavelet": np.ones(1025)}),
         ("origin", {"wavelet_length": 5, "origin": 5}),
+        ("origin", {"wavelet_length": 5, "origin": "peak"}),
         ("min_distance", {"wavelet_length": 5, "min_distance": -1}),
         ("effort", {"wavelet_length": 5, "effort": 0}),
         ("noise_var", {"wavelet_length": 5, "noise_var": 0}),

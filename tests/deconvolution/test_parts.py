@@ -341,10 +341,12 @@ def test_the_evidence_of_lone_rigid_events_is_their_marginal_likelihood(x64):
 
 
 def test_the_repulsion_is_nothing_where_the_model_holds_and_grows_where_it_does_not(x64):
-    white = 0.2 * np.random.default_rng(0).normal(size=200)
+    white = 0.2 * np.random.default_rng(0).uniform(-1.7, 1.7, 200) * (np.arange(200) != 80)
 
-    def repulsion(coefficients):
-        return caution.repulsion(fitted(white, BURST, {100: event(Kind.LOOSE, coefficients=coefficients)}, False)[1])
+    def repulsion(coefficients, left_over=0.0):
+        placed = {100: event(Kind.LOOSE, coefficients=coefficients)}
+        echo = fitted(white, BURST, placed, False)[1].echoes[MOST_ORDER:]
+        return caution.repulsion(*fitted(white + echo + left_over, BURST, placed, False))
 
     assert repulsion([5.0, 0.3, 0.3]) == 0
     shapes = burst_shapes()
@@ -352,3 +354,41 @@ def test_the_repulsion_is_nothing_where_the_model_holds_and_grows_where_it_does_
     columns = 2**0.5 * model.DEVIATIONS[Kind.STRETCHED, :3, None] * modes[:3]
     left = np.linalg.solve(np.eye(modes.shape[1]) + columns.T @ columns, 3 * modes[model.ATTENUATION_MODE])
     assert repulsion([5.0, 0, 0, 0, 3.0]) == pytest.approx(3 * left @ left / 2, rel=1e-6)
+    # A squared score of 25 under the echo is 16 beyond a plain one.
+    assert repulsion([5.0], left_over=1.0 * (np.arange(200) == 80)) == pytest.approx(3 * 0.25 * 16 / 2, rel=1e-6)
+
+
+def test_shared_tails_give_the_exact_volume_of_plain_decays(x64):
+    decay, sites, length = 0.95, np.array([10, 16, 30, 34, 70]), 400
+    taps = decay ** np.arange(3.0)
+    placed = {site: event(Kind.ON_GRID) for site in sites}
+    _, state = fitted(np.zeros(length), taps, placed, True, variance=1e-6, decay=decay)
+    ages = np.arange(length)[:, None] - sites
+    columns = np.where(ages >= 0, decay ** np.maximum(ages, 0), 0)
+    exact = -np.linalg.slogdet(columns.T @ columns / np.sum(columns**2, 0))[1] / 2
+    assert density._shared_tails(state) == pytest.approx(exact, rel=1e-4)
+
+
+def test_a_burst_is_free_under_an_echo_and_costly_elsewhere(x64):
+    _, state = fitted(np.zeros(200), BURST, {100: event(Kind.TIMED, coefficients=[30.0])}, False)
+    state = state._replace(tuning=state.tuning._replace(ceilings=levels.ceilings(state)))
+
+    def prior_of_burst(sample):
+        raised = state.noise.levels.at[sample // model.LEVEL_BLOCK].set(2)
+        return levels.log_prior(state._replace(noise=state.noise._replace(levels=raised)))
+
+    assert prior_of_burst(80) - prior_of_burst(160) == pytest.approx(2 * model.BURST_COST)
+
+
+@pytest.mark.parametrize(
+    ("taps", "onset"),
+    [
+        ([1, 0.8, 0.6], 0),
+        ([0, 0, 0.6, 0.9, 1, 0.9], 2),
+        ([0.12, 0.11, 0.13, 0.11, 0.4, 0.9, 1, 0.8], 4),
+        ([0, 0.3, 0, 0, 0, 0, 0, 0.5, 1, 0.5], 7),
+        ([0, 0, -0.4, -0.7, 0.02, 0.8, 1, 0, -0.5], 2),
+    ],
+)
+def test_the_onset_is_where_the_rise_to_the_peak_begins(taps, onset):
+    assert [echoes.onset(sign * jnp.array(taps)) for sign in (1, -3)] == [onset, onset]
