@@ -23,6 +23,7 @@ _MOST_SUSPECTS = 0.2  # of the samples, on either side
 
 _RAIL_DEPTHS = tuple(2.0**power for power in range(-9, -4))  # of the range
 _FEWEST_ON_RAIL = 3
+_FEWEST_APART = 6  # where they are neither equal nor in a row. Fewer peaks are often of one height by chance.
 _SHARP_DEPTH = 1.8  # noise deviations. Noisy peaks spread over about four.
 _DEPTH_MARGIN = 1.3  # To miss a sample on the rail does far more harm than to take one that is near it.
 _TRIMMINGS = 6
@@ -102,8 +103,9 @@ def rails(trace: Array) -> Array:
     exact, near, depth = jax.vmap(_piles)(both)
     # Echoes of one height pile up too, but only a rail is met by samples in a row, or is sharper than the noise.
     in_a_row = _beside(near[0] | near[1])
-    flat = 2 * jnp.sum(near & in_a_row, 1) > jnp.sum(near, 1)
-    upper, lower = exact | (near & (flat | (depth < _SHARP_DEPTH * _typical_move(trace)))[:, None])
+    flat = (2 * jnp.sum(near & in_a_row, 1) > jnp.sum(near, 1)) & (jnp.sum(near, 1) > _FEWEST_ON_RAIL)
+    sharp = (depth < _SHARP_DEPTH * _typical_move(trace)) & (jnp.sum(near, 1) >= _FEWEST_APART)
+    upper, lower = exact | (near & (flat | sharp)[:, None])
     return upper.astype(trace.dtype) - lower.astype(trace.dtype)
 
 

@@ -44,6 +44,7 @@ _FIRST_RUNS, _HOPELESS = 4, 4.0
 _DOWNWARD_SCORE = 1.5  # standard errors of skew, short of which a rise and a decay is taken to point up
 # Decays are given up if this many runs gain under half of what free taps do, and those gain this much.
 _FIRST_DECAYS, _OUTCLASSING = 3, 300.0
+_PERSISTENCE = 3  # A doubtful search makes this many times the fresh starts, from the same windows.
 _SAME_SHAPE = 0.95  # a correlation
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
 
@@ -76,7 +77,8 @@ class _Run(NamedTuple):
     innovations: Array
     rigid: Array
     coloured: Array
-    strained: Array  # whether it needed groups of events, or faults of the noise that the trace did not show at first
+    grouped: Array  # whether its events come in groups
+    faulty: Array  # whether it needed faults of the noise that the trace did not show at first
     pooled: Pooled
 
 
@@ -128,7 +130,8 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         innovations=problem.trace.ravel(),
         rigid=no,
         coloured=no,
-        strained=no,
+        grouped=no,
+        faulty=no,
         pooled=pooling.nothing(dtype),
     )
     first = _Search(
@@ -169,8 +172,10 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         wavelet=wavelet,
         decay=transients.decay_of(transient),
         status=status,
-        # Rigid events that are strained have not shown that free ones would do no better.
-        rigid_odds=jnp.minimum(search.rigid_merit - search.free.merit, jnp.where(best.strained, 1, jnp.inf)),
+        # Rigid events that need groups or faults have not shown that free ones would do no better.
+        rigid_odds=jnp.minimum(
+            search.rigid_merit - search.free.merit, jnp.where(best.grouped | best.faulty, 1, jnp.inf)
+        ),
         coloured=search.best.coloured,
         pooled=search.best.pooled,
         evidence=jnp.fmax(search.best.evidence, search.null.evidence),
@@ -181,7 +186,6 @@ def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage, null:
     simplified, cost = wavelet.simplified(state)
     evidence = single_kernel(partial(density.log_evidence, rules))(problem, state) - cost
     amplitudes = population.amplitudes(state)
-    faults = jnp.any(state.repairs.wild & ~problem.suspect) | (state.tuning.regime_cost > 0)
     turns = math.tau * state.events.delay
     return _Run(
         evidence=evidence,
@@ -200,7 +204,8 @@ def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage, null:
         innovations=problem.seen.ravel() * noise.innovations(problem, state),
         rigid=state.rigid,
         coloured=stage.white == 0,
-        strained=faults | (density.grouped_beyond_chance(state) > 0),
+        grouped=density.grouped_beyond_chance(state) > 0,
+        faulty=jnp.any(state.repairs.wild & ~problem.suspect) | (state.tuning.regime_cost > 0),
         pooled=pooling.of_state(problem, state),
     )
 
@@ -230,7 +235,7 @@ def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
     start = start._replace(
         # A round of one run spends more effort on that run, and the others on more runs.
         stage=schedule.with_effort(stage, jnp.where(now.starts == 1, effort, 1)),
-        k=start.k + _WINDOWS_A_LAP * lap,
+        k=start.k + _WINDOWS_A_LAP * (lap // _PERSISTENCE),
         phase=start.phase + jnp.where(start.source == Source.SPECTRUM, _PHASE_A_LAP * lap, 0),
         delay=start.delay + jnp.where((start.source == Source.PARENT) & stage.rigid, parent.delay, 0),
     )
@@ -304,6 +309,9 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
         gain > density.SAME_EVIDENCE, 0, search.confirmed + (~now.fresh | (gain > -density.SAME_EVIDENCE))
     )
     tried = search.tried + 1
+    # In otherwise plain data, groups or a lone vote mean that the starts have probably missed the wavelet.
+    evident = density.is_evident(best.evidence, best.event_count, search.null.evidence)
+    effort *= jnp.where(now.fresh & evident & ~best.faulty & (best.grouped | (votes < 2)), _PERSISTENCE, 1)
     exhausted = (tried >= effort * now.laps * now.starts) | (confirmed >= effort * now.patience)
     transient = arrays.replace((run.transient.height != 0) & (merit > search.transient.merit), run, search.transient)
     achieved = best.merit - search.null.merit
@@ -313,7 +321,7 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     following = search.round + finished
     unrivalled = (
         best.rigid
-        & ~best.strained
+        & ~(best.grouped | best.faulty)
         & (free.event_count >= _PARSIMONY * best.event_count - 1)
         & (starts.smoothness(best.wavelet) < _SMOOTH)
     )

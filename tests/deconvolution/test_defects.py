@@ -43,6 +43,13 @@ def test_rails_are_found_with_noise_after_them_but_peaks_and_baselines_are_not_r
         assert not rails(unclipped).any()
 
 
+def test_a_few_peaks_of_one_height_are_not_a_rail():
+    rng = np.random.default_rng(1)
+    spikes = rng.normal(size=(2000, 200)) * (rng.random((2000, 200)) < 0.03)
+    traces = np.array([lfilter(2 * rng.normal(size=10), 1, row) for row in spikes]) + 0.1 * rng.normal(size=(2000, 200))
+    assert np.sum(jax.jit(jax.vmap(defects.rails))(traces).any(1)) <= 3
+
+
 def test_the_rounding_step_is_the_converter_s_even_if_a_file_rounds_again():
     step = jax.jit(defects.rounding_step)
     np.testing.assert_allclose(step(np.round(0.0488 * np.round((ECHOES + NOISE) / 0.0488), 3)), 0.0488, rtol=0.03)
