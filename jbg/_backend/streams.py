@@ -46,12 +46,12 @@ def _looped_words(seed: Array, step: Array | int, index: Array) -> Array:
 
     def advance(pair: Array, turn: tuple[Array, Array]) -> tuple[Array, None]:
         bits, group = turn
-        key = lax.dynamic_slice_in_dim(ring, lax.rem(group, np.uint32(3)), 2) + group * np.uint32([0, 1])
+        key = lax.dynamic_slice_in_dim(ring, lax.rem(group, np.uint32(3)), 2) + group * np.arange(2, dtype=np.uint32)
         return jnp.stack(_round((pair[0], pair[1]), bits)) + jnp.where(group > 0, key, 0), None
 
-    rotations = np.resize(np.uint32(_ROTATIONS), (_GROUPS, 4))
+    rotations = np.resize(np.array(_ROTATIONS, np.uint32), 4 * _GROUPS)
     ends_group = np.outer(np.arange(1, _GROUPS + 1), [0, 0, 0, 1]).astype(np.uint32)
-    return lax.scan(advance, jnp.stack(pair), (rotations.ravel(), ends_group.ravel()))[0]
+    return lax.scan(advance, jnp.stack(pair), (jnp.asarray(rotations), jnp.asarray(ends_group.ravel())))[0]
 
 
 def _keyed(seed: Array, step: Array | int, index: Array) -> tuple[tuple[Array, ...], Pair]:

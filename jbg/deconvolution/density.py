@@ -136,12 +136,12 @@ def _shared_tails(state: State) -> Array:
     peak = jnp.argmax(jnp.abs(state.wavelet))
     far = arrays.divide((whitened[-1] * decay) ** 2, 1 - decay**2)
     energy = arrays.matmul(whitened, whitened) + far
-    # A whitener leaves an onset, which no other event shares, and a tail.
+    # A whitener leaves an onset, which no other event shares, and a tail. That starts a sample after the peak.
     falling = jnp.sum(jnp.where(jnp.arange(len(whitened)) > peak, whitened**2, 0)) + far
     shared = falling / (energy + state.noise.variance / state.spike_var)
     gaps, listed = _gaps(state)
     apart = listed & (gaps > 1)  # Neighbours on the grid are one event between them, and get no credit.
-    return -jnp.sum(jnp.where(apart & (decay > 0), jnp.log1p(-((shared * decay**gaps) ** 2)), 0)) / 2
+    return -jnp.sum(jnp.where(apart & (decay > 0), jnp.log1p(-((shared * decay ** jnp.maximum(gaps - 2, 0)) ** 2)), 0)) / 2
 
 
 def _missed_colour(problem: Problem, state: State) -> Array:

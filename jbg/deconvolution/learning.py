@@ -101,7 +101,7 @@ def _learn(
     nothing = jax.tree.map(jnp.asarray, given(wavelet))
 
     def attempt(wary: Array) -> Attempt:
-        cleaned = lax.map(lambda row: cleaning.clean(*row, wary), (traces, defects, noise_var))
+        cleaned = lax.map(lambda row: cleaning.clean(row[0], row[1], row[2], wary), (traces, defects, noise_var))
         # Dead traces count for nothing, unless there are no others.
         alive = (cleaned.status == 0) | jnp.all(cleaned.status != 0)
         samples = jax.tree.map(lambda values: values * alive[:, None], cleaned.samples)

@@ -13,6 +13,7 @@ _HOT_MARGIN = (
     3.0  # While the chain is hot a rail counts only where the fit is far short, or echoes would take its shape.
 )
 _RAIL_DOUBT = 1e-3  # the variance of a value past a rail, as a share of the largest square
+_LONG_RUN = 4  # suspects among five samples
 _CLEAR = 0.5  # An innovation with less weight than this owes more to a gap than to the noise.
 _FADED = 0.02  # what may be left of a decay from one knot of the baseline to the next
 _HIDING_GAIN = 0.3  # A whitener that passes less of a constant can hide a jump from the baseline.
@@ -79,11 +80,16 @@ def _plain_weights(problem: Problem, state: State, errors: Array) -> tuple[Array
 
 
 def _counted(problem: Problem, state: State) -> Array:
-    """The observed samples, less those on a rail that the fit has passed: there the bound says nothing."""
+    """The observed samples, less those on a rail that the fit has passed: there the bound says nothing.
+
+    Nor does a long run of suspects, in which an echo and the values drawn for it would hold each other in place.
+    """
     fitted = state.echoes[MOST_ORDER:] + noise.whole_baseline(state)
     margin = jnp.sqrt(state.noise.variance) - _HOT_MARGIN * jnp.sqrt(state.tuning.hot_var)
     passed = (problem.rail != 0) & (problem.rail * (fitted - problem.recorded) > margin)
-    return jnp.where(passed, 0, problem.seen.ravel())
+    suspects = problem.suspect.astype(fitted.dtype)
+    in_a_run = problem.suspect & (arrays.moving_max(arrays.moving_sum(suspects, 2), 2) >= _LONG_RUN)
+    return jnp.where(passed | in_a_run, 0, problem.seen.ravel())
 
 
 def _by_row(problem: Problem, weights: Array, errors: Array) -> Array:
