@@ -20,7 +20,7 @@ _FACES = (517, 801)  # the samples near which the plate's two faces echo
 _PLATE = slice(8, 103)  # the traces that are over it
 _GATE = 12
 _BEAT_REACH = 18  # samples, or 50 ms
-_OASIS_THRESHOLDS = np.linspace(0.25, 4, 16)  # in noise deviations
+_OASIS_THRESHOLDS = np.geomspace(0.03, 4, 15)  # in noise deviations
 
 
 class Example(NamedTuple):
@@ -65,9 +65,7 @@ def oasis(real: dict, data: dict) -> dict[str, tuple[float, float]]:
         for threshold in _OASIS_THRESHOLDS:
             times = [np.flatnonzero(height > threshold) for height in heights]
             scores.append(real["calcium_scores"](data, signals, times))
-    # One setting serves every indicator.
-    best = [max(scores, key=lambda each: sum(pair[index] for pair in each.values())) for index in range(2)]
-    return {name: (best[0][name][0], best[1][name][1]) for name in scores[0]}
+    return {name: tuple(np.max([each[name] for each in scores], 0)) for name in scores[0]}
 
 
 def calcium(real: dict, folder: Path, seed: int) -> tuple[list[Score], Example]:

@@ -27,6 +27,7 @@ CHECKS = {
     "robustness": lambda table: table.holds & (table.right == table.traces),
     "seismic_line": lambda table: table.explained > 0.9,
     "recordings": lambda table: table.query("measure == 'thickness'").value.between(284.3, 285.4),
+    "picture": lambda table: np.allclose(table.time, [40.3, 95.7, 104.2, 170.5, 230.1, 265.8], atol=0.4),
     "accuracy": lambda table: table.relative_mse < 0.1,
     "event_lists": lambda table: np.diff(table.frequency.iloc[[0, 2, 4]]) > 0,
 }
