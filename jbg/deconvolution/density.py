@@ -141,7 +141,8 @@ def _shared_tails(state: State) -> Array:
     shared = falling / (energy + state.noise.variance / state.spike_var)
     gaps, listed = _gaps(state)
     apart = listed & (gaps > 1)  # Neighbours on the grid are one event between them, and get no credit.
-    return -jnp.sum(jnp.where(apart & (decay > 0), jnp.log1p(-((shared * decay ** jnp.maximum(gaps - 2, 0)) ** 2)), 0)) / 2
+    correlations = shared * decay ** jnp.maximum(gaps - 2, 0)
+    return -jnp.sum(jnp.where(apart & (decay > 0), jnp.log1p(-(correlations**2)), 0)) / 2
 
 
 def _missed_colour(problem: Problem, state: State) -> Array:
