@@ -36,7 +36,7 @@ _IDLE_PASSES = (
 def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as one kernel where that is possible. `vmap` and `grad` see the plain function.
 
-    A call takes about 10 ns for each operation in the kernel, whether that runs or not. So rare work is best left out.
+    It may close over traced values.
     """
     plain = jax.jit(function)
     trace = jax.make_jaxpr(function, return_shape=True)

@@ -40,7 +40,7 @@ def words(seed: Array, step: Array | int, index: Array) -> Pair:
 
 
 def _looped_words(seed: Array, step: Array | int, index: Array) -> Array:
-    """`words` for one pair of counters. As a loop it compiles in a tenth of the time."""
+    """`words` for one pair of counters. As a loop it leaves XLA far less to compile."""
     keys, pair = _keyed(seed, step, index)
     ring = jnp.stack([*keys, keys[0]])
 

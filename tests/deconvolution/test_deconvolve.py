@@ -304,8 +304,10 @@ def test_a_decay_may_outlast_the_length_that_is_given():
     response = np.exp(-np.arange(N) / 40) - np.exp(-np.arange(N) / 1.2)
     traces = lfilter(response, 1, signal) + 0.02 * np.random.default_rng(0).normal(size=signal.shape)
     fit = blind(traces, origin="onset")
+    lags = jbg.events(fit)["time"] - np.nonzero(signal)[1]
+    assert np.ptp(lags) < 1.5
     # The response is still 0 at its spike, and has begun a sample later.
-    np.testing.assert_allclose(jbg.events(fit)["time"], np.nonzero(signal)[1] + 1, atol=1)
+    np.testing.assert_allclose(lags, 1, atol=1)
     np.testing.assert_allclose(-1 / np.log(fit.decay), 40, rtol=0.1)
 
 
