@@ -22,6 +22,7 @@ from experiments.common import main
 from jbg.deconvolution import model
 
 Change = Callable[[Any], Any]
+_TRACES = {"table1": 300, "blind table1": 500, "band_limited": 60, "field": 30, "ringing": 40}
 
 
 class Ablation(NamedTuple):
@@ -100,6 +101,11 @@ ABLATIONS = {
     ),
     "bursts of decays": Ablation(("calcium",), {"density._MOST_BURST_SNR": to(0.0)}),
     "shared tails": Ablation(("calcium",), {"density._shared_tails": to(lambda _: 0.0)}),
+    "persistence": Ablation(("blind table1",), {"search._PERSISTENCE": to(1)}),
+    "trusted suspects": Ablation(
+        ("blind table1",),
+        {"chain.problem_of": lambda make: lambda *args: make(*args)._replace(trusted=jnp.array(False))},
+    ),
     "the free rival": Ablation(
         ("broadening_peaks",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.rival)}
     ),
@@ -107,9 +113,11 @@ ABLATIONS = {
 
 
 def on_model(cases: dict, name: str, seed: int) -> dict[str, float]:
-    case = cases[name](seed, {"table1": 300, "field": 30, "ringing": 40}.get(name, 60))
+    case = cases[name.removeprefix("blind ")](seed, _TRACES[name])
+    taps = case.wavelet.shape[1]
     # A loose bound on the length gives the wavelet's prior something to do.
-    options = {"wavelet_length": 2 * case.wavelet.shape[1]} if name == "ringing" else {"wavelet": case.wavelet}
+    blind = {"ringing": {"wavelet_length": 2 * taps}, "blind table1": {"wavelet_length": taps}}
+    options = blind.get(name, {"wavelet": case.wavelet})
     first = jax.tree.map(lambda value: value[:1] if np.ndim(value) else value, options)
     jbg.deconvolve(jax.random.key(seed), case.traces[:1], **first)
     began = time.perf_counter()
@@ -176,11 +184,7 @@ def measure(mechanism: str, names: tuple[str, ...], seed: int, cases: Path, data
             return steel(data, seed)
         if name in ("acrylic", "ecg", "calcium"):
             return recorded(recordings.scorers(cases), data, name, seed)
-        return (
-            on_model(plain, name, seed)
-            if name in ("band_limited", "table1", "field", "ringing")
-            else off_model(hard, name, seed)
-        )
+        return on_model(plain, name, seed) if name in _TRACES else off_model(hard, name, seed)
 
     return [
         {"mechanism": mechanism, "case": name, "measure": measure, "value": value}
