@@ -15,6 +15,7 @@ class Status(IntEnum):
     DISAGREEMENT = 3
     PRECISION_LIMITED = 4
     POOR_FIT = 5
+    UNSETTLED = 6
 
     NOT_FINITE = 10
     CONSTANT = 11
@@ -45,6 +46,7 @@ _MESSAGES = {
         "the model does not describe this trace; check a given wavelet's direction and sample rate, or let jbg "
         "estimate one, with a longer wavelet length"
     ),
+    Status.UNSETTLED: "the last steps still moved, so the result is rough in places; raise the steps, or use a sampler",
     Status.NOT_FINITE: "the data hold values that are not finite",
     Status.CONSTANT: "the data are constant, so there is nothing to estimate",
     Status.TOO_FEW_SAMPLES: "too few samples are observed",

@@ -2,7 +2,7 @@
 
 A kernel says how to compute one chunk of replicates. `lanes` and `rows` turn it into a function
 of a flat batch that bounds its memory and uses every core. `vmap` of that function merges the new axis
-into the batch, so a user's `vmap` runs the same program as a batched call.
+into the batch, so a user's `vmap` runs the same program as a batched call. Derivatives are batched in the same way.
 """
 
 import functools
@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
+from jbg._backend import derivatives
 from jbg._backend.compiling import single_kernel
 from jbg._backend.devices import cores, on_cpu, shard
 
@@ -46,14 +47,18 @@ def fitting_share(largest: int) -> int:
     return 1 << max(share, 1).bit_length() - 1
 
 
-def lanes(kernel: Kernel, width: int) -> Kernel:
-    """Batch a kernel whose arrays have replicates on the last axis, where the CPU vectorises them."""
+def lanes(kernel: Kernel, width: int, reverse: Kernel | None = None) -> Kernel:
+    """Batch a kernel whose arrays have replicates on the last axis, where the CPU vectorises them.
 
-    def run_chunk(*args: Any) -> Any:
+    `reverse` is the same function in a form for reverse mode.
+    """
+
+    def run_chunk(kernel: Kernel, *args: Any) -> Any:
         out = kernel(*jax.tree.map(lambda leaf: _moved(leaf, 0, -1), args))
         return jax.tree.map(lambda leaf: _moved(leaf, -1, 0), out)
 
-    return _batched(run_chunk, width, whole=on_cpu())
+    forms = (functools.partial(run_chunk, form) for form in (kernel, reverse or kernel))
+    return _batched(*forms, width=width, whole=on_cpu())
 
 
 def scalar_lanes(kernel: Kernel, width: int, gradient_width: int) -> Kernel:
@@ -62,7 +67,9 @@ def scalar_lanes(kernel: Kernel, width: int, gradient_width: int) -> Kernel:
     @single_kernel
     def with_gradient(*args: Any) -> tuple[Array, Any]:
         value, pull_back = jax.vjp(kernel, *args)
-        return value, pull_back(jnp.ones_like(value))
+        # A failed replicate has no slope, or it would spoil that of a parameter which it shares.
+        slopes = pull_back(jnp.ones_like(value))
+        return value, jax.tree.map(lambda slope: jnp.where(jnp.isfinite(value), slope, 0), slopes)
 
     def jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         value, gradient = lanes(with_gradient, gradient_width)(*primals)
@@ -83,7 +90,7 @@ def rows(kernel: Kernel, width: int) -> Kernel:
             return jax.vmap(kernel)(*args)
         return jax.tree.map(lambda leaf: leaf[None], kernel(*jax.tree.map(lambda leaf: leaf[0], args)))
 
-    return _batched(run_chunk, width)
+    return _batched(run_chunk, run_chunk, width, whole=False)
 
 
 def each(function: Kernel, *args: Any) -> Any:
@@ -143,7 +150,48 @@ def _moved(leaf: Array, source: int, destination: int) -> Array:
     return move(leaf) if leaf.shape[source] in (1, leaf.size) else single_kernel(move)(leaf)
 
 
-def _batched(run_chunk: Kernel, width: int, whole: bool = False) -> Kernel:
+def _batched(run_chunk: Kernel, reverse: Kernel, width: int, whole: bool) -> Kernel:
+    def call(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        forward, backward = (functools.partial(_on_leaves, form, structure) for form in (run_chunk, reverse))
+
+        def derive(moving: list[bool]) -> derivatives.Derivatives:
+            push, pull = derivatives.derivatives_of(forward, backward, moving)
+            pull = functools.partial(_only_used, pull)
+
+            def pull_in_chunks(arguments: list, cotangents: list) -> list:
+                narrower = min(width, chunk_width(_reverse_footprint(backward, arguments), width))
+                return _batched(pull, pull, narrower, whole)(arguments, cotangents)
+
+            return derivatives.Derivatives(_batched(push, push, width, whole), pull_in_chunks)
+
+        return derivatives.with_derivatives(_merging(forward, width, whole), derive)(leaves)
+
+    return call
+
+
+def _on_leaves(run_chunk: Kernel, structure: Any, leaves: list) -> Any:
+    return run_chunk(*jax.tree.unflatten(structure, leaves))
+
+
+def _reverse_footprint(run_chunk: Kernel, leaves: list) -> int:
+    """The numbers that reverse mode keeps for one replicate."""
+    one = [jax.ShapeDtypeStruct((1, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+    kept = jax.eval_shape(lambda leaves: jax.vjp(run_chunk, leaves)[1], one)
+    return 1 + sum(leaf.size for leaf in jax.tree.leaves(kept))
+
+
+def _only_used(pull: Kernel, arguments: list, cotangents: list) -> list:
+    """A replicate whose results are not used has no slope, even if it has failed."""
+    used = functools.reduce(jnp.logical_or, (jnp.any(leaf != 0, range(1, leaf.ndim)) for leaf in cotangents))
+    return [
+        jnp.where(jnp.isfinite(slope) | jnp.expand_dims(used, range(1, slope.ndim)), slope, 0)
+        for slope in pull(arguments, cotangents)
+    ]
+
+
+def _merging(run_chunk: Kernel, width: int, whole: bool) -> Kernel:
+    """Run in chunks on every core, and under `vmap` merge the new axis into the batch."""
     spread = _in_whole_chunks if whole else _in_chunks
 
     @custom_vmap
@@ -160,10 +208,7 @@ def _batched(run_chunk: Kernel, width: int, whole: bool = False) -> Kernel:
         out = jax.tree.map(lambda leaf: leaf.reshape(size, inner, *leaf.shape[1:]), run(*merged))
         return out, jax.tree.map(lambda _: True, out)
 
-    # custom_vmap cannot be transposed, so derivatives go around it, through the kernel as written.
-    differentiable = jax.custom_jvp(run)
-    differentiable.defjvp(lambda primals, tangents: jax.jvp(run_chunk, primals, tangents))
-    return differentiable
+    return run
 
 
 def _batch_size(args: Any) -> int:

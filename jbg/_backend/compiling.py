@@ -22,7 +22,17 @@ _TESTED_RELEASES = ((0, 10), (0, 12))
 
 # XLA hands reductions from this size on to a library, which a single kernel cannot call.
 LIBRARY_SIZE = 4096
-_NEEDS_LIBRARY = ("scatter", "sort", "fft", "cholesky", "triangular_solve", "conv_general", "threefry", "random_")
+_NEEDS_LIBRARY = (
+    "derivative",
+    "scatter",
+    "sort",
+    "fft",
+    "cholesky",
+    "triangular_solve",
+    "conv_general",
+    "threefry",
+    "random_",
+)
 # These take long over a program of many small loops, and do not make it any faster.
 _IDLE_PASSES = (
     "cpu-parallel-task-assigner",

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jbg._backend import derivatives
 from jbg._backend.devices import cores
 
 
@@ -83,6 +84,15 @@ def keys(key: Any) -> Array:
     if getattr(key, "dtype", None) == np.uint32 and key.shape[-1:] == (2,):
         return jax.random.wrap_key_data(key)
     raise ValueError(f"key must be a JAX key, such as jax.random.key(0), not {type(key).__name__}")
+
+
+def not_differentiated(name: str, *arguments: Any) -> Any:
+    """A sampler's arguments, such that differentiating it is an error."""
+    reason = (
+        f"{name} cannot be differentiated: its draws are discrete, so its derivative would miss how the chance of each "
+        "spike changes. jbg.inference.ep.posterior gives a posterior and an evidence that can be"
+    )
+    return derivatives.refused(reason, arguments)
 
 
 def positive(name: str, value: Any) -> float:

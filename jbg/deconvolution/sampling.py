@@ -97,6 +97,7 @@ def posterior(
         A failed trace gives NaN. The dictionary's `status` says whether the chains agree.
     """
     key = checks.keys(key)
+    traces, priors = checks.not_differentiated("posterior", traces, priors)
     traces, offset = options.checked_traces(traces)
     taps = options.checked_length(wavelet_length, traces)
     settings = options.checked_settings(traces.dtype, positive=positive, min_distance=min_distance)

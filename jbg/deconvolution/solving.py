@@ -54,6 +54,7 @@ def deconvolve(
         noise_order: The order of the noise's autoregression, if it is known. 0 is white noise.
     """
     key = checks.keys(key)
+    traces, wavelet, noise_var = checks.not_differentiated("deconvolve", traces, wavelet, noise_var)
     traces, offset = options.checked_traces(traces)
     settings = options.checked_settings(traces.dtype, shared, positive, min_distance, effort, noise_var, noise_order)
     learned = _checked_wavelet(wavelet_length, wavelet, traces)
@@ -103,6 +104,7 @@ def learn_wavelet(
         `deconvolve` as its `wavelet`, to apply it to these traces or to others.
     """
     key = checks.keys(key)
+    traces, wavelet, noise_var = checks.not_differentiated("learn_wavelet", traces, wavelet, noise_var)
     traces, _ = options.checked_traces(traces)
     settings = options.checked_settings(traces.dtype, shared, positive, min_distance, effort, noise_var, noise_order)
     taps = _checked_wavelet(wavelet_length, wavelet, traces).wavelet

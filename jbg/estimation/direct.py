@@ -8,12 +8,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg import _outcomes
-from jbg._backend import batching
+from jbg._backend import batching, derivatives
 from jbg._numerics import arrays, checks
 from jbg.estimation import scaling
 from jbg.inference import kalman
 from jbg.inference.problem import Observed
 from jbg.status import Status, failed
+
+_NO_DERIVATIVE = (
+    "direct.fit cannot be differentiated: the derivative of its line searches is not that of their optimum. "
+    "kalman.log_likelihood can be, and so can jbg.inference.ep.posterior"
+)
 
 
 class DirectFit(NamedTuple):
@@ -28,6 +33,7 @@ def fit(
 ) -> DirectFit:
     """Climb from `wavelet` and `noise_var` until the gradient vanishes. EM reaches the same optimum."""
     args = kalman.checked(trace, wavelet, variances, noise_var, weights)
+    args = derivatives.refused(_NO_DERIVATIVE, args)
     return _fit_batch(*args, checks.whole("most_steps", most_steps))
 
 

@@ -30,6 +30,7 @@ def fit(
     """One row of Table 1. `start` is "student_t" (the paper's PI) or "random" (its RI)."""
     checks.choice("start", start, ("student_t", "random"))
     key, trace = checks.keys(key), checks.floats("trace", trace, 1)
+    (trace,) = checks.not_differentiated("hybrid.fit", trace)
     taps = checks.whole("wavelet_length", wavelet_length, most=trace.shape[-1])
     keys = batching.replicate_keys(key, batching.batch_shape(key, trace=(trace, 1)))
     relaxed = student_t.fit(trace, taps) if start == "student_t" else None

@@ -87,6 +87,7 @@ def fit(
     start = checked_params(start, observed.trace)
     chain = gibbs.checked_chain(chain, observed, start.wavelet)
     held = m_step.checked_fixed(fixed, Params._fields)
+    chain, observed, start = checks.not_differentiated("stochastic_em.fit", chain, observed, start)
     return _fit_batch(checks.keys(key), chain, observed, start, _checked_schedule(schedule), sampler, held)
 
 

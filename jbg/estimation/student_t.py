@@ -87,6 +87,7 @@ def iterate(observed: Observed, params: StudentParams, steps: int, fixed: Collec
     """EM for one trace of about unit size, with every variance starting at the trace's power."""
     power = scaling.power(observed)
 
+    @jax.checkpoint  # so that reverse mode keeps only each step's state
     def advance(state: State, _: None) -> tuple[State, None]:
         params, variances = step(state, observed, fixed)
         if "wavelet" not in fixed and "beta" not in fixed:

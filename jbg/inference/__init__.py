@@ -1,5 +1,5 @@
-"""Inference with the parameters given: Kalman filter and smoother, Gibbs samplers, and support search."""
+"""Inference with the parameters given: Kalman filter and smoother, Gibbs samplers, EP and support search."""
 
-from jbg.inference import gibbs, gml, kalman
+from jbg.inference import ep, gibbs, gml, kalman
 
-__all__ = ["gibbs", "gml", "kalman"]
+__all__ = ["ep", "gibbs", "gml", "kalman"]

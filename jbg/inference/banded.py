@@ -1,6 +1,7 @@
 """The O(nL²) recursions behind the filter, the smoother and the collapsed sampler.
 
-Arrays have replicates on their last axis. The sites in play live in `rings`.
+Arrays have replicates on their last axis. The sites in play live in `rings`. What a step reads from its matrix is
+carried over from the step before: read in the step itself, XLA would copy the matrix rather than update it in place.
 """
 
 import functools
@@ -37,11 +38,15 @@ class Flips(NamedTuple):
 
 
 class Marginals(NamedTuple):
-    """Each site's posterior, and what a flip gained. `lags[k, j]` is Cov(x[k], x[k + j])."""
+    """Each site's posterior, and what a flip gained. `lags[k, j]` is Cov(x[k], x[k + j]).
+
+    `shared` is the variance, under the later sites' posterior, of what they take from a site's right side.
+    """
 
     mean: Array
     lags: Array
     gain: Array
+    shared: Array
 
 
 def innovations(
@@ -75,40 +80,42 @@ def innovations(
     return single_kernel(run)(ring, first, (trace, noise, seen, later))
 
 
-def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array) -> Pivots:
+def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, shifts: Array | None = None) -> Pivots:
     """The information filter: Gaussian elimination, site by site, of HᵀWH + diag(1 / variances) and HᵀWy.
 
-    Pivots leave out the prior, so a variance may be 0.
+    Pivots leave out the prior, so a variance may be 0. `shifts` are the prior's means over its variances.
     """
     ring = rings.of_taps(wavelet)
     size, width = ring.shape
 
     others = np.tile(np.arange(ring.size) >= width, 2).astype(ring.dtype)
 
-    @single_kernel
-    def with_sample(matrix: Array, twice: Array, slot: Array, weight: Array) -> Array:
-        return at(matrix, slot, 1) + weight * twice[0] * rings.turned(twice, slot)
-
-    def run(ring: Array, inputs: tuple[Array, ...]) -> Pivots:
+    def run(ring: Array, weights: Array, inputs: tuple) -> Pivots:
         twice = jnp.concatenate([ring, ring])
 
+        def with_sample(matrix: Array, slot: Array, weight: Array) -> Array:
+            return at(matrix, slot, 1) + weight * twice[0] * rings.turned(twice, slot)
+
         def step(carry: tuple, now: tuple[Array, ...]) -> tuple:
-            (matrix, right, slot), (weight, weighted, variance) = carry, now
-            g, row = rings.turned(twice, slot), with_sample(matrix, twice, slot, weight)
+            (matrix, row, right, slot), (weight, next_weight, weighted, variance, shift) = carry, now
+            g = rings.turned(twice, slot)
             d, z = at(row, slot), at(right, slot) + weighted * ring[0]
+            z = z if shift is None else z + shift
             t = variance / (1 + variance * d)
             matrix = matrix + (weight * g)[:, None] * g - (t * row)[:, None] * row
             # The site's column was read, and its row is cleared. The rest of the column goes before it is read again.
             matrix = rings.with_slice(matrix, jnp.zeros_like(row), slot, 0)
             right = jnp.where(rings.at_slot(slot, size), 0, right + weighted * g - t * z * row)
             c = row.ravel() * rings.turned(jnp.asarray(others), slot * width)
-            return (matrix, right, rings.after(slot, size)), Pivots(d, z, c)
+            slot = rings.after(slot, size)
+            return (matrix, with_sample(matrix, slot, next_weight), right, slot), Pivots(d, z, c)
 
-        start = (jnp.zeros((size, size, width), ring.dtype), jnp.zeros_like(ring), jnp.int32(0))
-        return lax.scan(step, start, inputs)[1]
+        matrix = jnp.zeros((size, size, width), ring.dtype)
+        start = (matrix, weights[0] * ring[0] * ring, jnp.zeros_like(ring), jnp.int32(0))
+        return lax.scan(step, start, (weights, arrays.pad(weights, -1, 1), *inputs))[1]
 
     weights, weighted = (arrays.pad(values, 0, len(wavelet) - 1) for values in (weights, weights * trace))
-    return single_kernel(run)(ring, (weights, weighted, variances))
+    return single_kernel(run)(ring, weights, (weighted, variances, shifts))
 
 
 def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None = None) -> Marginals:
@@ -120,8 +127,8 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
     sites, size, width = _shape_of(pivots)
 
     def step(carry: tuple, now: tuple[Array, ...]) -> tuple[tuple, Marginals]:
-        (covariance, mean, slot), (z, c, t, *flip) = carry, now
-        h, c = single_kernel(rings.times)(covariance, c), c.reshape(size, width)
+        (covariance, h, mean, slot), (site, z, c, t, *flip) = carry, now
+        c = c.reshape(size, width)
         a, b = rings.inner(h, c), z - rings.inner(mean, c)
         gain = jnp.zeros_like(t)
         if flip:
@@ -137,15 +144,16 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
         row = here * variance + (here - 1) * t * h
         covariance, mean = rings.with_row(covariance, row, slot), rings.with_slice(mean, t * b, slot, 0)
         in_order = lax.dynamic_slice_in_dim(jnp.concatenate([row, row]), slot, lags) if lags > 1 else variance[None]
-        return (covariance, mean, rings.before(slot, size)), Marginals(t * b, in_order, gain)
+        h = single_kernel(rings.times)(covariance, at(pivots.c, jnp.maximum(site - 1, 0)))
+        return (covariance, h, mean, rings.before(slot, size)), Marginals(t * b, in_order, gain, a)
 
     def run(inputs: tuple[Array, ...]) -> Marginals:
         mean = jnp.zeros((size, width), pivots.d.dtype)
-        start = (jnp.zeros((size, size, width), mean.dtype), mean, jnp.int32((sites - 1) % size))
+        start = (jnp.zeros((size, size, width), mean.dtype), mean, mean, jnp.int32((sites - 1) % size))
         return lax.scan(step, start, inputs, reverse=True)[1]
 
     old = 1 + variances * pivots.d
-    inputs: tuple[Array, ...] = (pivots.z, pivots.c, variances / old)
+    inputs: tuple[Array, ...] = (lax.iota(jnp.int32, sites), pivots.z, pivots.c, variances / old)
     if flips is not None:
         new = 1 + flips.variances * pivots.d
         inputs += ((flips.variances - variances) / (old * new), new / old, flips.thresholds)

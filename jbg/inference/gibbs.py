@@ -50,6 +50,7 @@ def sample(
     params = checked_params(params, observed.trace)
     cooling = 3 * burn_in // 4 if start is None else 0
     start = checked_chain(start, observed, params.wavelet)
+    start, observed, params = checks.not_differentiated("gibbs.sample", start, observed, params)
     return _sample(checks.keys(key), start, observed, params, sampler, sweeps, burn_in, cooling)
 
 

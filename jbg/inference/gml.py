@@ -67,15 +67,23 @@ def _search(observed: Observed, spikes: Array, params: Params) -> Support:
     status = gibbs.input_status(observed, params)
     observed = problem.without_missing(observed)
     params = params._replace(noise_var=jnp.maximum(params.noise_var, gibbs.sampler_floor(params, "collapsed")))
+    spikes = _climb(*lax.stop_gradient((observed, spikes, params)))
+    result = _mean(observed, spikes, params), criterion(observed.trace, spikes, params, observed.weights)
+    return Support(spikes & ~failed(status), *_outcomes.with_status(status, *result))
+
+
+def _mean(observed: Observed, spikes: Array, params: Params) -> Array:
+    variances = site_variances(spikes, params)
+    return kalman.smooth(observed.trace, params.wavelet, variances, params.noise_var, observed.weights).mean
+
+
+def _climb(observed: Observed, spikes: Array, params: Params) -> Array:
     trace, weights, wavelet, unit = problem.normalise(observed, params.wavelet, params.noise_var)
     reach = len(wavelet) - 1
 
-    def mean(spikes: Array) -> Array:
-        return kalman.smooth(trace, wavelet, site_variances(spikes, params) / unit / unit, 1.0, weights).mean
-
     def swapped(step: Array, spikes: Array) -> Array:
         # Window moves take the background for white noise, so their result is only a proposal.
-        signal = jnp.where(spikes, mean(spikes), 0)
+        signal = jnp.where(spikes, _mean(observed, spikes, params) / unit, 0)
         residual = arrays.pad(trace - arrays.convolve(signal, wavelet), reach, reach)
         precision = arrays.pad(weights / (1 + params.background_var / unit / unit * jnp.sum(wavelet**2)), reach, reach)
         prior = SpikePrior(jnp.log(params.rate / (1 - params.rate)), params.spike_var / unit / unit, jnp.array(True))
@@ -106,9 +114,7 @@ def _search(observed: Observed, spikes: Array, params: Params) -> Support:
         )
 
     start = (spikes, _log_joint(observed, spikes, params), jnp.int32(0), jnp.int32(0))
-    spikes = lax.while_loop(lambda carry: carry[3] < _PATIENCE, improve, start)[0]
-    result = mean(spikes) * unit, criterion(observed.trace, spikes, params, observed.weights)
-    return Support(spikes & ~failed(status), *_outcomes.with_status(status, *result))
+    return lax.while_loop(lambda carry: carry[3] < _PATIENCE, improve, start)[0]
 
 
 @jax.jit

@@ -115,7 +115,7 @@ def _smooth(observed: Observed, wavelet: Array, variances: Array, noise_var: Arr
     trace, weights, wavelet, unit = problem.normalise(observed, wavelet, noise_var)
     variances = variances / unit / unit
     pivots = banded.eliminate(trace, weights, wavelet, variances)
-    mean, lags, _ = banded.substitute(pivots, variances, len(wavelet))
+    mean, lags, *_ = banded.substitute(pivots, variances, len(wavelet))
     if mean.dtype == jnp.float32:
         # One step of iterative refinement. It removes rounding only, so derivatives ignore it.
         pivots, variances, rough = lax.stop_gradient((pivots, variances, mean))

@@ -48,7 +48,8 @@ def _flip(spikes: Array, observed: Observed, params: Params, least_log_odds: Arr
     variances, others = (site_variances(state, params) / unit / unit for state in (spikes, ~spikes))
     prior_odds = jnp.where(spikes, -1, 1) * jnp.log(params.rate / (1 - params.rate))
     flips = banded.Flips(others, least_log_odds - prior_odds)
-    mean, lags, gain = banded.substitute(banded.eliminate(trace, weights, wavelet, variances), variances, 1, flips)
+    pivots = banded.eliminate(trace, weights, wavelet, variances)
+    mean, lags, gain, _ = banded.substitute(pivots, variances, 1, flips)
     probability = jax.nn.sigmoid(jnp.where(spikes, -1, 1) * (gain + prior_odds))
     expected = Expected(mean * unit, (lags[:, 0] + mean * mean) * unit * unit, probability)
     return Chain(expected.mean, spikes ^ (gain > flips.thresholds)), expected

@@ -4,7 +4,7 @@ The limit map is one to one, since 1, v, P(z² ≥ T | v) and E[z²; z² ≥ T |
 variance v. It is not onto, so an estimate may have no inverse.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax import Array, lax
 from jbg import _outcomes
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import checks, roots
-from jbg.mixture import limits, model, tails
+from jbg.mixture import information, limits, model, tails
 from jbg.mixture.generalized import mgml
 from jbg.mixture.model import Estimate, Params
 from jbg.status import Status, failed
@@ -22,7 +22,16 @@ _MOST_STEPS = 100
 _MOST_SPREAD = 5.0  # the standard error of logit(rate) or ln(spike_var / noise_var) that is still of use
 
 
-def corrected_mgml(z: Any) -> Estimate:
+class Corrected(NamedTuple):
+    """An `Estimate` with its asymptotic standard errors."""
+
+    params: Params
+    threshold: Array
+    status: Array
+    standard_errors: Params
+
+
+def corrected_mgml(z: Any) -> Corrected:
     """A consistent estimator: MGML, then a correction whose cost does not grow with N.
 
     The status is NO_ESTIMATE where MGML's estimate has no inverse, as when it finds no spike, and
@@ -31,7 +40,8 @@ def corrected_mgml(z: Any) -> Estimate:
     z = checks.floats("z", z, 1)
     biased = mgml(z)
     found = invert_limit(biased.params, z.shape[-1])
-    return found._replace(status=_first_failure(biased.status, found.status))
+    found = found._replace(status=_first_failure(biased.status, found.status))
+    return Corrected(*found, limits.on_params(_standard_errors, found.params, biased.threshold, float(z.shape[-1])))
 
 
 def invert_limit(params: Params, samples: int | None = None) -> Estimate:
@@ -45,6 +55,11 @@ def invert_limit(params: Params, samples: int | None = None) -> Estimate:
 @jax.jit
 def _first_failure(first: Array, second: Array) -> Array:
     return jnp.where(failed(first), first, second)
+
+
+def _standard_errors(params: Params, threshold: Array, samples: Array) -> Params:
+    covariance = information.corrected_covariance(params, threshold)
+    return Params(*(jnp.sqrt(covariance[index, index] / samples) for index in range(3)))
 
 
 def _at(point: Array) -> Params:

@@ -1,6 +1,7 @@
 """The finite-sample criteria, exactly as the paper defines them, with 0 ln 0 = 0."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ def criterion(z: Any, spikes: Any, params: Params) -> Array:
     z = checks.floats("z", z, 1)
     spikes = checks.floats("spikes", spikes, 1, z)
     checks.length("spikes", spikes, z.shape[-1], "sample")
-    return _criterion(z, spikes != 0, model.checked_params(params, z))
+    return _on_rows(_criterion, model.checked_params(params, z), spikes=spikes != 0, z=z)
 
 
 def profile_criterion(z: Any) -> Array:
@@ -36,7 +37,7 @@ def threshold_criterion(z: Any, threshold: Any) -> Array:
 def log_likelihood(z: Any, params: Params) -> Array:
     """ln p(z; θ), of section 2.2."""
     z = checks.floats("z", z, 1)
-    return _log_likelihood(z, model.checked_params(params, z))
+    return _on_rows(_log_likelihood, model.checked_params(params, z), z=z)
 
 
 def split_term(count: Array, total: Array) -> Array:
@@ -49,10 +50,14 @@ def _scaled(z: Array) -> tuple[Array, Array]:
     return jnp.square(z / unit[..., None]), 2 * jnp.log(unit)
 
 
-@jax.jit
-def _criterion(z: Array, spikes: Array, params: Params) -> Array:
-    batching.batch_shape(z=(z, 1), spikes=(spikes, 1), params=(params, model.RANKS))
-    variances = params.noise_var[..., None] + jnp.where(spikes, params.spike_var[..., None], 0)
+@partial(jax.jit, static_argnums=0)
+def _on_rows(kernel: batching.Kernel, params: Params, **samples: Array) -> Array:
+    batched = batching.rows(kernel, batching.chunk_width(8 * samples["z"].shape[-1], 256))
+    return batching.broadcast_call(batched, params=(params, model.RANKS), **{n: (v, 1) for n, v in samples.items()})
+
+
+def _criterion(params: Params, spikes: Array, z: Array) -> Array:
+    variances = params.noise_var + jnp.where(spikes, params.spike_var, 0)
     fit = jnp.sum(jnp.log(variances) + jnp.square(z / jnp.sqrt(variances)), -1)
     return fit - 2 * log_prior(jnp.sum(spikes, -1).astype(z.dtype), z.shape[-1], params.rate)
 
@@ -74,10 +79,8 @@ def _at_threshold(z: Array, threshold: Array) -> Array:
     return sum(terms, log_unit)
 
 
-@jax.jit
-def _log_likelihood(z: Array, params: Params) -> Array:
-    batching.batch_shape(z=(z, 1), params=(params, model.RANKS))
-    rate, spike_var, noise_var = (value[..., None] for value in params)
+def _log_likelihood(params: Params, z: Array) -> Array:
+    rate, spike_var, noise_var = params
     wide, narrow = (
         -(jnp.square(z / jnp.sqrt(v)) + jnp.log(2 * math.pi * v)) / 2 for v in (noise_var + spike_var, noise_var)
     )

@@ -21,7 +21,9 @@ _GRID = 512
 def limit_criterion(threshold: Any, params: Params) -> Array:
     """L″_∞ of equation (11). At thresholds of 0 and infinity it is ln E[z²]."""
     params = model.checked_params(params)
-    return _limit_criterion(checks.floats("threshold", threshold, like=params.rate), params)
+    threshold = checks.floats("threshold", threshold, like=params.rate)
+    batching.batch_shape(threshold=(threshold, 0), params=(params, model.RANKS))
+    return on_params(_limit_criterion, params, threshold)
 
 
 def mgml_limit(params: Params) -> Estimate:
@@ -74,9 +76,7 @@ def _log_complement_over(x: Array) -> Array:
     return jnp.where(x < 1e-6, 1 + x / 2 + x * x / 3, -jnp.log1p(-x) / jnp.maximum(x, 1e-6))
 
 
-@jax.jit
-def _limit_criterion(threshold: Array, params: Params) -> Array:
-    batching.batch_shape(threshold=(threshold, 0), params=(params, model.RANKS))
+def _limit_criterion(params: Params, threshold: Array) -> Array:
     power, at_end = model.power(params), (threshold <= 0) | jnp.isposinf(threshold)
     unit_power = Params(params.rate, params.spike_var / power, params.noise_var / power)
     division = tails.divide_at(jnp.where(at_end, power, threshold) / power, unit_power)

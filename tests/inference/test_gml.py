@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.test_util import check_grads
 
 import jbg
 from jbg import mixture
@@ -69,3 +70,10 @@ def test_window_moves_equal_enumeration(backend):
     unseen = 4 / draws[..., 0].size  # a site this rare may never be drawn, and so show no scatter
     for values, exact in [(draws != 0, probability), (draws, mean), (draws**2, variance + mean**2)]:
         oracles.assert_mean_is(np.mean(values, 1), exact, slack=unseen)
+
+
+def test_a_local_optimum_s_derivatives_hold_its_spikes(x64):
+    wavelet = np.array([1.0, -0.5])
+    trace, _ = oracles.spiky(np.random.default_rng(0), wavelet, 12, 0.3, 0.1)
+    search = jax.jit(lambda trace, params: gml.local_search(trace, params)[1:3])
+    check_grads(search, (trace, jbg.Params(wavelet, 0.2, 1.0, 0.001, 0.01)), order=1, modes=["rev"], eps=1e-6)
