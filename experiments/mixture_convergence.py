@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments.common import main, panels
-from jbg import mixture, study
+from jbg import mixture, plot, study
 
 TRUTH = mixture.Params(0.1, 100.0, 1.0)
 
@@ -22,21 +22,16 @@ def experiment(seed: int, quick: bool) -> tuple[pd.DataFrame, Figure]:
     sizes = [100] if quick else [10**power for power in range(2, 7)]
     truth = {f"{name}.rate": limit for name, limit in limits.items()}
     summaries = study.sweep(rates, jax.random.key(seed), 32 if quick else 400, {"n": sizes}, truth=truth)
-    table = pd.DataFrame(
-        {"n": n, "estimator": name, "limit": limit, **summary.statistics[f"{name}.rate"]._asdict()}
-        for n, summary in zip(sizes, summaries, strict=True)
-        for name, limit in limits.items()
-    )
+    table = study.table(summaries).query("measure in ('mean', 'bias', 'mse')")
 
     figure, (means, errors) = panels(1, 2)
-    for name, limit in limits.items():
-        part = table[table.estimator == name]
-        line = means.errorbar(part.n, part["mean"], 2 * part.mean_error, marker=".", label=name)
-        means.axhline(limit, color=line[0].get_color(), linestyle=":")
-        errors.loglog(part.n, np.sqrt(part.mse), ".-", label=name)
-    errors.loglog(sizes, 0.2 / np.sqrt(sizes), ":", color="0.5", label="slope −1/2")
-    means.set(xscale="log", xlabel="N", ylabel="mean rate (dotted: its limit)")
-    errors.set(xlabel="N", ylabel="RMS distance from the limit")
+    plot.measure(table, "mean", "n", ax=means)
+    plot.measure(table, "mse", "n", ax=errors)
+    for limit in limits.values():
+        means.axhline(limit, color="0.5", linestyle=":")
+    errors.loglog(sizes, 0.04 / np.array(sizes), ":", color="0.5", label="slope −1")
+    means.set_ylabel("mean rate (dotted: its limit)")
+    errors.set_ylabel("mean squared distance from the limit")
     errors.legend()
     return table, figure
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jbg import estimation, inference, io, metrics, mixture, model, plot, study
     from jbg._backend.devices import use_all_cores
-    from jbg.deconvolution import Fit, deconvolve, events, learn_wavelet, posterior
+    from jbg.deconvolution import Fit, deconvolve, events, learn_wavelet, posterior, score
     from jbg.model import Params, StudentParams, simulate
     from jbg.status import Status
     from jbg.wavelets import ricker
@@ -26,6 +26,7 @@ _HOMES = {
     "learn_wavelet": "deconvolution",
     "posterior": "deconvolution",
     "ricker": "wavelets",
+    "score": "deconvolution",
     "simulate": "model",
     "use_all_cores": "_backend.devices",
 }
@@ -46,6 +47,7 @@ __all__ = [
     "plot",
     "posterior",
     "ricker",
+    "score",
     "simulate",
     "study",
     "use_all_cores",

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbg._backend import batching
+from jbg._backend.promotion import standard_promotion
 from jbg._numerics import arrays, checks
 
 
@@ -43,6 +44,7 @@ class Simulation(NamedTuple):
     variances: Array
 
 
+@standard_promotion
 def simulate(key: Array, params: Params | StudentParams, n: int) -> Simulation:
     """Draw a trace of `n` samples from Model 1 or Model 2, as the type of `params` says.
 
@@ -77,15 +79,16 @@ def log_prior(spike_count: Array, site_count: Any, rate: Array) -> Array:
 
 def _draw(n: int, key: Array, params: Params | StudentParams) -> Simulation:
     variance_key, signal_key, noise_key = jax.random.split(key, 3)
-    sites, dtype = (n + len(params.wavelet) - 1,), params.wavelet.dtype
+    sites = (n + len(params.wavelet) - 1,)
+    # Draws are in float32, so that a key gives the same data in both precisions.
     if isinstance(params, Params):
-        spikes = jax.random.uniform(variance_key, sites, dtype) < params.rate
+        spikes = jax.random.uniform(variance_key, sites, jnp.float32) < params.rate.astype(jnp.float32)
         variances = site_variances(spikes, params)
     else:
         spikes = None
-        variances = params.beta / jax.random.gamma(variance_key, params.alpha, sites, dtype)
-    signal = arrays.sqrt(variances) * jax.random.normal(signal_key, sites, dtype)
-    noise = arrays.sqrt(params.noise_var) * jax.random.normal(noise_key, (n,), dtype)
+        variances = params.beta / jax.random.gamma(variance_key, params.alpha.astype(jnp.float32), sites, jnp.float32)
+    signal = arrays.sqrt(variances) * jax.random.normal(signal_key, sites, jnp.float32)
+    noise = arrays.sqrt(params.noise_var) * jax.random.normal(noise_key, (n,), jnp.float32)
     return Simulation(arrays.convolve(signal, params.wavelet) + noise, signal, spikes, variances)
 
 

@@ -20,6 +20,17 @@ def one_compilation_for_all_workers(tmp_path_factory, worker_id):
     jax.config.update("jax_compilation_cache_dir", str((folder if worker_id == "master" else folder.parent) / "xla"))
 
 
+@pytest.fixture(autouse=True)
+def strict_promotion(request):
+    """Public functions must work under JAX's strictest settings. Tests of the parts below them are marked `inner`."""
+    inner = request.node.get_closest_marker("inner")
+    with (
+        jax.numpy_rank_promotion("allow" if inner else "raise"),
+        jax.numpy_dtype_promotion("standard" if inner else "strict"),
+    ):
+        yield
+
+
 def pytest_configure(config):
     """ArviZ writes a stamp file on import, and workers would race on it. So each gives it a folder of its own."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:

@@ -13,14 +13,23 @@ def likeness(left, right):
     return np.abs(np.correlate(left, right, "full")).max() / np.linalg.norm(left) / np.linalg.norm(right)
 
 
+def value(table, quantity, measure):
+    rows = table[(table.quantity == quantity) & (table.measure == measure)]
+    assert len(rows)
+    return rows.set_index("estimator").value
+
+
 CHECKS = {
-    "mixture_small_samples": lambda table: table.query("estimator == 'mgml' and parameter == 'rate'")["mean"].between(
-        0.1, 0.3
-    ),
+    "mixture_small_samples": lambda table: 0.1 < value(table, "params.rate", "mean")["MGML"] < 0.3,
+    "mixture_efficiency": lambda table: table.efficiency.between(0.005, 1) & (table.efficiency.min() < 0.03),
     "mixture_limits": lambda table: np.isclose(table["corrected MGML"], table.rate) & (table.rate > table.MGML),
-    "mixture_convergence": lambda table: table.bias.abs() < 4.5 * table.mean_error,
+    "mixture_convergence": lambda table: table.query("measure == 'bias'").eval("abs(value) < 4.5 * error"),
     "mixture_minima": lambda table: table.two_minima_from_ratio.notna() == (table.rate > 0.385),
-    "hybrid_table": lambda table: (table.detection > 0.5) & (table.false_alarms < 10) & (table.mse_x < 0.02),
+    "hybrid_table": lambda table: (
+        (value(table, "hits", "detection") > 0.5)
+        & (value(table, "false_alarms", "mean") < 10)
+        & (value(table, "mse_signal", "mean") < 0.02)
+    ),
     "hybrid_example": lambda table: likeness(table["truth signal"], table["student_t start signal"]) > 0.9,
     "sampler_efficiency": lambda table: table.effective_samples > 1,
     "ablation": lambda table: (table["with"] > 0.95) & (table.without < table["with"]),

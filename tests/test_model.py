@@ -52,3 +52,14 @@ def test_scores_can_remove_a_shift():
     np.testing.assert_allclose(metrics.scores(*args, remove_shift=True), (0, 0, 2, 0, 2), atol=1e-6)
     with pytest.raises(ValueError, match="wavelet_estimate"):
         metrics.scores(*args[:-1], np.ones(4))
+
+
+@pytest.mark.parametrize(
+    "params", [jbg.Params(WAVELET, 0.3, 1.0, 0.01, 0.1), jbg.StudentParams(WAVELET, 1.5, 0.6, 0.1)]
+)
+def test_a_key_gives_the_same_data_in_both_precisions(params):
+    narrow = np.asarray(jbg.simulate(KEYS, params, 6).trace)
+    with jax.enable_x64():
+        wide = np.asarray(jbg.simulate(KEYS, params, 6).trace)
+    assert (narrow.dtype, wide.dtype) == (np.float32, np.float64)
+    np.testing.assert_allclose(narrow, wide, rtol=1e-4, atol=1e-4)

@@ -11,9 +11,11 @@ import jbg
 from experiments.benchmarks import loops, sparse_peers, state_space_peers
 from jbg import mixture
 from jbg.estimation import direct, hybrid, student_t
-from jbg.inference import gibbs, gml, kalman
+from jbg.inference import ep, gibbs, gml, kalman
 
 PRIOR = (0.03, 1.0, 1e-4, 0.01)  # Table 1's rate, spike, background and noise variances
+_BAND_LIMITED = (0.05, 1.0, 0.0, 5e-4)
+_RICKER = jbg.ricker(0.1) / np.linalg.norm(jbg.ricker(0.1))
 _DECONVOLVE = ("deconvolve", "-o", "out", "--force")
 
 
@@ -28,7 +30,8 @@ class Job(NamedTuple):
     """`ours(keys, *data)` gives jbg's result, and `answer` picks the part that the peers compute too.
 
     With a `truth`, answers are compared with it rather than with each other. `command` has the words that
-    do the job as `jbg ... FILE`. Where `serial` is set, the peers use one core each.
+    do the job as `jbg ... FILE`. Where `serial` is set, the peers use one core each. `variants` are other calls
+    of jbg on the same data.
     """
 
     data: tuple[np.ndarray, ...]
@@ -38,6 +41,7 @@ class Job(NamedTuple):
     truth: np.ndarray | None = None
     command: tuple[str, ...] = ()
     serial: bool = False
+    variants: dict[str, Callable[..., Any]] | None = None
 
 
 def _each(function: Callable[..., Any]) -> Callable[..., np.ndarray]:
@@ -145,14 +149,15 @@ def blind(count: int, n: int, taps: int) -> Job:
 
 
 def known(count: int, n: int) -> Job:
-    wavelet = jbg.ricker(0.1) / np.linalg.norm(jbg.ricker(0.1))
-    truth, _ = _traces(count, n, wavelet, (0.05, 1.0, 0.0, 5e-4))
-    solvers = {"LassoLarsCV": sparse_peers.lasso_cv, "pysusie": sparse_peers.susie, "PyLops FISTA": sparse_peers.fista}
+    wavelet = _RICKER
+    truth, _ = _traces(count, n, wavelet, _BAND_LIMITED)
+    solvers = {"LassoLarsCV": sparse_peers.lasso_cv, "pysusie": sparse_peers.susie}
     peers = {
         name: Peer(_each(partial(solver, wavelet=wavelet)), 8)
         for name, solver in solvers.items()
         if n < 1000 and count <= 100
     }
+    peers |= {"PyLops FISTA": _fista(wavelet)} if n < 1000 else {}
     command = (*_DECONVOLVE, "--ricker", "25", "--sample-rate", "250")
     return Job(
         (truth.trace,),
@@ -162,6 +167,35 @@ def known(count: int, n: int) -> Job:
         truth.signal[:, -n:],
         command,
         True,
+    )
+
+
+def _fista(wavelet: np.ndarray) -> Peer:
+    """Each core solves a share of the batch."""
+    return Peer(partial(loops.threaded, partial(sparse_peers.fista, wavelet=wavelet)))
+
+
+def propagation(count: int, n: int, taps: int) -> Job:
+    """EP on `band_limited`, or with a random wavelet of another length; and the cost of its evidence's gradient."""
+    ricker = taps == len(_RICKER)
+    prior = _BAND_LIMITED if ricker else PRIOR
+    truth, wavelets = _traces(count, n, _RICKER if ricker else taps, prior)
+
+    def ours(_: jax.Array, traces: Any, wavelets: Any) -> ep.Approximated:
+        return ep.posterior(traces, jbg.Params(wavelets, *prior))
+
+    def evidence(traces: Any, wavelets: Any) -> jax.Array:
+        return ep.posterior(traces, jbg.Params(wavelets, *prior)).log_evidence.sum()
+
+    fista = _fista(_RICKER).call
+    peers = {"PyLops FISTA": Peer(lambda traces, _: fista(traces))} if ricker and n < 1000 else None
+    variants = {
+        "gradient": jax.jit(jax.grad(evidence, 1)),
+        "value and gradient": jax.jit(jax.value_and_grad(evidence, 1)),
+    }
+    data = truth.trace, wavelets
+    return Job(
+        data, ours, lambda found: found.mean[:, -n:], peers, truth.signal[:, -n:], serial=True, variants=variants
     )
 
 
@@ -206,6 +240,7 @@ JOBS: dict[str, tuple[Callable[..., Job], list[tuple[int, ...]]]] = {
     "gradient": (gradient, [(2000, 200, 10), (100, 300, 40)]),
     "m2": (partial(_gibbs, "joint"), [(2000, 200, 10), (300, 333, 6), (130, 1100, 23)]),
     "m1": (partial(_gibbs, "collapsed"), [(2000, 200, 10), (300, 333, 6), (130, 500, 23)]),
+    "ep": (propagation, [(256, 300, 31), (2000, 200, 10), (333, 500, 17), (2, 10_000, 31)]),
     "blind": (blind, [(100, 200, 10), (1000, 200, 10), (1, 100_000, 30), (1, 10_000, 30)]),
     "known": (known, [(100, 300), (1000, 300), (2, 3000), (2, 30_000)]),
     "corrected_mgml": (_without_peer(lambda _, z: mixture.corrected_mgml(z)), [(100_000, 70), (50, 100_000)]),

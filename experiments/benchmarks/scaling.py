@@ -33,6 +33,24 @@ def runner(count: int, n: int) -> Iterator[dict[str, Any]]:
     yield {"method": "bare jit(vmap) at its best size", "seconds": seconds, "ratio": seconds / ours.seconds}
 
 
+def sweep(cells: int, count: int, n: int) -> Iterator[dict[str, Any]]:
+    """One cell and then many over a float, each with its compilation."""
+
+    def replicate(key: jax.Array, rate: float) -> Any:
+        return mixture.ml(mixture.sample(key, mixture.Params(rate, 10 / rate, 1.0), n))
+
+    def seconds(rates: np.ndarray, seed: int) -> float:
+        jax.clear_caches()
+        began = time.perf_counter()
+        # A study keeps what it compiles, so each has a size of its own.
+        study.sweep(replicate, jax.random.key(0), count + 2 * seed, {"rate": rates.tolist()})
+        return time.perf_counter() - began
+
+    _, one, many = (seconds(np.linspace(0.05, 0.3, size), seed) for seed, size in enumerate((1, 1, cells)))
+    yield {"method": "one cell", "seconds": one, "ratio": 1.0}
+    yield {"method": "every cell", "seconds": many, "ratio": many / one}
+
+
 def memory(count: int, n: int, taps: int) -> Iterator[dict[str, Any]]:
     """One blind call, compilation included. A large batch runs at the least effort, which needs the same memory."""
     wavelet = np.random.default_rng(0).normal(size=taps)
@@ -60,6 +78,7 @@ def first_results(files: int, n: int, taps: int) -> Iterator[dict[str, Any]]:
 MEASURES: dict[str, tuple[Any, list[tuple[int, ...]]]] = {
     "study": (runner, [(1 << 21, 70)]),
     "study_on_one_core": (runner, [(1 << 21, 70)]),
+    "sweep": (sweep, [(20, 1000, 70)]),
     "first_results": (first_results, [(1, 600, 20), (12, 600, 20)]),
     "memory": (memory, [(1, 1_000_000, 64), (100_000, 200, 10)]),
 }

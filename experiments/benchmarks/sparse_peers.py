@@ -38,12 +38,15 @@ def susie(trace: np.ndarray, wavelet: np.ndarray) -> np.ndarray:
     return pysusie.susie_get_posterior_mean(fit)[-len(trace) :]
 
 
-def fista(trace: np.ndarray, wavelet: np.ndarray) -> np.ndarray:
+def fista(traces: np.ndarray, wavelet: np.ndarray) -> np.ndarray:
+    """A whole batch at once, in its own precision."""
     import pylops
 
-    step = 1 / np.max(np.abs(np.fft.rfft(wavelet, 1024))) ** 2
-    operator = pylops.MatrixMult(design(wavelet, len(trace)))
-    return pylops.optimization.sparsity.fista(operator, trace, niter=300, eps=0.05, alpha=step)[0][-len(trace) :]
+    count, n = traces.shape
+    step = float(1 / np.max(np.abs(np.fft.rfft(wavelet, 1024))) ** 2)
+    operator = pylops.MatrixMult(design(wavelet, n).astype(traces.dtype), otherdims=(count,), dtype=traces.dtype)
+    found = pylops.optimization.sparsity.fista(operator, traces.T.ravel(), niter=300, eps=0.05, alpha=step)[0]
+    return found.reshape(-1, count).T[:, -n:]
 
 
 def sporco(traces: np.ndarray, taps: int, penalty: float) -> tuple[np.ndarray, np.ndarray]:

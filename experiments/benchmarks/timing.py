@@ -63,6 +63,8 @@ def measure(job: Job, dtype: str, interfaces: bool) -> Iterator[dict[str, Any]]:
         return {"method": name, "seconds": timing.seconds / share, **ratios, "compile_seconds": timing.compile_seconds}
 
     yield row("jbg", ours) | {"peak_mb": peak_mb(), "error": _error(job, answer, answer) if job.peers else np.nan}
+    for name, variant in (job.variants or {}).items():
+        yield row(f"jbg, {name}", timed(partial(variant, *on_device))) | {"peak_mb": peak_mb()}
     if interfaces:
         yield row("jbg in jit(vmap)", timed(partial(jax.jit(jax.vmap(job.ours)), keys, *on_device)))
         yield row("jbg in study.run", _through_study(job, on_device, count))

@@ -19,7 +19,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from jbg._backend import derivatives
 from jbg._backend.compiling import single_kernel
-from jbg._backend.devices import cores, on_cpu, shard
+from jbg._backend.devices import on_cpu, shard, spreading_mesh
+from jbg._backend.promotion import standard_promotion
 
 Kernel = Callable[..., Any]
 
@@ -30,6 +31,7 @@ _ACCELERATOR_BUDGET = 1 << 29
 _CACHED_BYTES = 1 << 23
 _CPU_BYTES = 1 << 26
 _ACCELERATOR_BYTES = 1 << 29
+_THREEFRY = "threefry2x32"
 _FEWEST_LANES, _VECTORISED_LANES = 12, 32
 
 
@@ -71,6 +73,7 @@ def scalar_lanes(kernel: Kernel, width: int, gradient_width: int) -> Kernel:
         slopes = pull_back(jnp.ones_like(value))
         return value, jax.tree.map(lambda slope: jnp.where(jnp.isfinite(value), slope, 0), slopes)
 
+    @standard_promotion
     def jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         value, gradient = lanes(with_gradient, gradient_width)(*primals)
         pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(tangents), strict=True)
@@ -133,15 +136,28 @@ def batch_shape(key: Array | None = None, /, **named: tuple[Any, Any]) -> tuple[
 
 
 def replicate_keys(key: Array, shape: tuple[int, ...]) -> Array:
-    """One key a replicate: `fold_in(key, i)` from a single key, or the given keys as they are."""
+    """One Threefry key a replicate: from `fold_in(key, i)` of a single key, or from the given keys."""
     if key.shape or not shape:
-        return jnp.broadcast_to(key, shape)
-    return fold_in_each(key, jnp.arange(math.prod(shape))).reshape(shape)
+        keys = jnp.broadcast_to(key, shape)
+    else:
+        keys = fold_in_each(key, jnp.arange(math.prod(shape))).reshape(shape)
+    if _is_threefry(keys):
+        return keys
+    return jax.random.wrap_key_data(jax.random.key_data(keys)[..., -2:], impl=_THREEFRY)
 
 
 @jax.jit
 def fold_in_each(key: Array, indices: Any) -> Array:
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
+    return over_keys(key, functools.partial(jax.random.fold_in, key), indices)
+
+
+def over_keys(key: Array, function: Kernel, values: Array) -> Any:
+    """`vmap` of a function that uses keys like this one. There, other generators draw from the first key alone."""
+    return jax.vmap(function)(values) if _is_threefry(key) else lax.map(function, values)
+
+
+def _is_threefry(key: Array) -> bool:
+    return jax.random.key_impl(key) == _THREEFRY
 
 
 def _moved(leaf: Array, source: int, destination: int) -> Array:
@@ -157,6 +173,7 @@ def _batched(run_chunk: Kernel, reverse: Kernel, width: int, whole: bool) -> Ker
 
         def derive(moving: list[bool]) -> derivatives.Derivatives:
             push, pull = derivatives.derivatives_of(forward, backward, moving)
+            push = standard_promotion(push)
             pull = functools.partial(_only_used, pull)
 
             def pull_in_chunks(arguments: list, cotangents: list) -> list:
@@ -170,6 +187,7 @@ def _batched(run_chunk: Kernel, reverse: Kernel, width: int, whole: bool) -> Ker
     return call
 
 
+@standard_promotion
 def _on_leaves(run_chunk: Kernel, structure: Any, leaves: list) -> Any:
     return run_chunk(*jax.tree.unflatten(structure, leaves))
 
@@ -181,6 +199,7 @@ def _reverse_footprint(run_chunk: Kernel, leaves: list) -> int:
     return 1 + sum(leaf.size for leaf in jax.tree.leaves(kept))
 
 
+@standard_promotion
 def _only_used(pull: Kernel, arguments: list, cotangents: list) -> list:
     """A replicate whose results are not used has no slope, even if it has failed."""
     used = functools.reduce(jnp.logical_or, (jnp.any(leaf != 0, range(1, leaf.ndim)) for leaf in cotangents))
@@ -217,10 +236,11 @@ def _batch_size(args: Any) -> int:
 
 def _across_cores(run: Kernel, args: Any) -> Any:
     size = _batch_size(args)
-    devices = cores()
-    if len(devices) < 2 or size < 2:
+    mesh = spreading_mesh(args)
+    # Outside `shard`, arrays that name a mesh in their type would not mix with those that a kernel makes.
+    if mesh is None or size < (1 if mesh.explicit_axes else 2):
         return run(*args)
-    return _padded_to(size + -size % len(devices), shard(run, devices), args)
+    return _padded_to(size + -size % mesh.size, shard(run, mesh), args)
 
 
 def _padded_to(padded: int, run: Kernel, args: Any) -> Any:

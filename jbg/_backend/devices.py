@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 
 def use_all_cores() -> None:
@@ -39,7 +39,39 @@ def mesh_of(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.array(devices), ("replicate",), axis_types=(AxisType.Auto,))
 
 
-def shard(run: Callable[..., Any], devices: Sequence[Any]) -> Callable[..., Any]:
-    """`run` on an equal share of the first axis on each device."""
-    spec = PartitionSpec("replicate")
-    return jax.shard_map(run, mesh=mesh_of(devices), in_specs=spec, out_specs=spec, check_vma=False)
+def spreading_mesh(args: Any) -> Any:
+    """The mesh to spread a batch over: the user's, or else one of every core; or None if it stays as it is."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None) or mesh_of(cores())
+    return None if mesh.size < 2 or mesh.manual_axes else mesh
+
+
+def shard(run: Callable[..., Any], mesh: Any, whole: int = 0) -> Callable[..., Any]:
+    """`run` on an equal share of the first axis on each device. Each gets all of the last `whole` arguments."""
+    spec = PartitionSpec(mesh.axis_names)
+
+    def sharded(*args: Any) -> Any:
+        specs = (spec,) * (len(args) - whole) + (PartitionSpec(),) * whole
+        if mesh.explicit_axes:
+            args = jax.sharding.reshard(args, NamedSharding(mesh, PartitionSpec(mesh.explicit_axes)))
+        results = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=False)(*args)
+        return jax.tree.map(untyped, results)
+
+    return sharded
+
+
+def untyped(array: Any) -> Any:
+    """An array with no sharding in its type. JAX refuses most operations on one that has any."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    mesh = sharding.mesh if isinstance(array, jax.core.Tracer) else array.sharding.mesh
+    return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec()))
+
+
+def agreed(number: int) -> bool:
+    """Whether every process has this number. They may have different counts of devices."""
+    mesh = mesh_of(jax.devices())
+    spread, whole = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in (mesh.axis_names, ()))
+    numbers = jax.make_array_from_callback((mesh.size,), spread, lambda _: np.full(1, number, np.uint32))
+    return bool(np.all(np.asarray(jax.jit(lambda numbers: numbers, out_shardings=whole)(numbers)) == number))

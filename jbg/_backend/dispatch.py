@@ -102,7 +102,8 @@ def _program(
         args = [leaf if impl is None else jax.random.wrap_key_data(leaf, impl=impl) for leaf, impl in pairs]
         return kernel(*options, *jax.tree.unflatten(structure, args))
 
-    lowered = jax.jit(one).lower(*shapes)
+    with jax.set_mesh(None):
+        lowered = jax.jit(one).lower(*shapes)
     return lowered.out_info, _COMPILERS.submit(lowered.compile, compiling.quick_options())
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jbg._backend import derivatives
-from jbg._backend.devices import cores
+from jbg._backend.devices import cores, untyped
 
 
 def real_array(name: str, value: Any, rank: int = 0) -> Any:
@@ -31,7 +31,7 @@ def real_array(name: str, value: Any, rank: int = 0) -> Any:
         value = value.astype(value.dtype.newbyteorder())
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
-    return value
+    return untyped(value) if isinstance(value, Array) else value
 
 
 def _is_pinned(value: Any) -> bool:
@@ -80,9 +80,9 @@ def choice(name: str, value: Any, options: Collection[Any]) -> None:
 def keys(key: Any) -> Array:
     """A typed key, or an array of them; raw `PRNGKey` words are accepted too."""
     if isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        return key
+        return untyped(key)
     if getattr(key, "dtype", None) == np.uint32 and key.shape[-1:] == (2,):
-        return jax.random.wrap_key_data(key)
+        return untyped(jax.random.wrap_key_data(key))
     raise ValueError(f"key must be a JAX key, such as jax.random.key(0), not {type(key).__name__}")
 
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jbg import _outcomes
 from jbg._backend import batching, dispatch, streams
 from jbg._backend.compiling import single_kernel
+from jbg._backend.promotion import standard_promotion
 from jbg._numerics import arrays, checks
 from jbg.deconvolution import caution, chain, cleaning, convergence, learning, noise, options, results, schedule, tally
 from jbg.deconvolution.chain import Wavelet
@@ -69,6 +70,7 @@ class _Draw(NamedTuple):
     noise_ar: Array
 
 
+@standard_promotion
 def posterior(
     key: Array,
     traces: Any,

@@ -10,6 +10,7 @@ from jax import Array
 
 from jbg import _outcomes
 from jbg._backend import batching, dispatch
+from jbg._backend.promotion import standard_promotion
 from jbg._numerics import checks
 from jbg.deconvolution import averaging, background, chain, cleaning, diagnosis, learning, options, pooling, results
 from jbg.deconvolution.cleaning import DEFECT_RANKS, Attempt, Defects
@@ -23,6 +24,7 @@ from jbg.status import Status
 _MOST_DISAGREEMENT = 0.1  # the share of the signal's energy by which the chains' means may differ
 
 
+@standard_promotion
 def deconvolve(
     key: Array,
     traces: Any,
@@ -84,6 +86,7 @@ def deconvolve(
     return jax.device_put(dispatch.compiling_ahead(solve), may_alias=True)
 
 
+@standard_promotion
 def learn_wavelet(
     key: Array,
     traces: Any,

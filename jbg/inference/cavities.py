@@ -17,7 +17,7 @@ from jbg.inference import banded
 
 
 class Likelihood(NamedTuple):
-    """`band` is that of HᵀWH. No value depends on it: reverse mode gathers there what it owes to the weights and taps."""
+    """`band` is that of HᵀWH. No value depends on it: reverse mode gathers there what the weights and taps owe."""
 
     trace: Array
     weights: Array

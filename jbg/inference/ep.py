@@ -17,6 +17,7 @@ from jbg import _outcomes
 from jbg._backend import batching, folding
 from jbg._backend.elementary import log
 from jbg._backend.folding import greater, lesser
+from jbg._backend.promotion import standard_promotion
 from jbg._numerics import checks, reversal
 from jbg.inference import cavities, gibbs, problem, rings
 from jbg.inference.cavities import Cavities, Likelihood, StandIns
@@ -64,7 +65,7 @@ class _Given(NamedTuple):
 
 
 class _Tilted(NamedTuple):
-    """A site's posterior under its cavity and its true prior. `doubt` is about what it has from not knowing its class."""
+    """A site's posterior under its cavity and its true prior. `doubt` is about the variance due to its class."""
 
     mean: Array
     variance: Array
@@ -82,6 +83,7 @@ class _Summary(NamedTuple):
     mismatch: Array
 
 
+@standard_promotion
 def posterior(trace: Any, params: Params, steps: int = 40, weights: Any = None) -> Approximated:
     """Approximate the posterior of the signal, and the evidence, with the parameters given.
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jbg import _outcomes
 from jbg._backend import folding
 from jbg._backend.compiling import single_kernel
+from jbg._backend.promotion import standard_promotion
 from jbg._numerics import arrays, checks
 from jbg.mixture import model, splitting
 from jbg.mixture.cuts import Cut, cut_at
@@ -27,6 +28,7 @@ class Classes(NamedTuple):
     narrow_var: Array
 
 
+@standard_promotion
 def mgml(z: Any, min_spikes: int = 0) -> Classified:
     """The exact maximum of the generalized marginal likelihood, over N_e = `min_spikes`..N − 1.
 
@@ -36,6 +38,7 @@ def mgml(z: Any, min_spikes: int = 0) -> Classified:
     return _on_samples(_mgml, checks.floats("z", z, 1), checks.whole("min_spikes", min_spikes, 0, 1))
 
 
+@standard_promotion
 def gl(z: Any) -> Classified:
     """A local maximum of the joint likelihood, amplitudes included, which has no global one.
 

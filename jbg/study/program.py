@@ -14,22 +14,29 @@ from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jbg._backend import batching, compiling, dispatch
-from jbg._backend.devices import mesh_of, shard
-from jbg.study.summaries import by_path
+from jbg._backend.devices import mesh_of, on_cpu, shard
+from jbg.study import settings
+from jbg.study.paths import by_path
+from jbg.study.settings import Cell
+
+# A program of this many operations holds `deconvolve`, and compiles for minutes under XLA's own settings.
+_LARGE_PROGRAM = 30_000
 
 
 class Program:
     """`leaves` holds the shape and type of each array that one replicate returns, by its dotted path."""
 
     def __init__(
-        self, replicate_fn: Callable[[Array], Any], key: Array, replicates: int, chunk_size: int | None
+        self, replicate_fn: Callable[..., Any], key: Array, replicates: int, chunk_size: int | None, cell: Cell
     ) -> None:
-        # A new function each time: JAX would reuse an earlier trace, with the globals that it saw then.
-        self._one = jax.jit(lambda key: replicate_fn(key))
         self._impl = jax.random.key_impl(key)
         self.key_data = np.asarray(jax.random.key_data(key))
         self._devices = tuple(jax.devices())
-        self._traced = traced = self._trace()
+        self._cell = cell
+        # A new function each time: JAX would reuse an earlier trace, with the globals that it saw then.
+        self._one = jax.jit(lambda key, arguments: replicate_fn(key, **(cell.values | arguments)))
+        self._argument_names, traced = settings.widest_trace(self._trace, cell)
+        self._traced = traced
         self._structure = jax.tree.structure(traced.out_info)
         leaves = by_path(traced.out_info)
         self._is_key = [jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in leaves.values()]
@@ -37,13 +44,22 @@ class Program:
         count = len(self._devices)
         self._share = min(-(-replicates // count), -(-chunk_size // count) if chunk_size else _fitting_share(traced))
 
-    def chunks(self, start: int, stop: int) -> Iterator[dict[str, np.ndarray]]:
+    def serves(self, cell: Cell) -> bool:
+        """Whether a cell differs from the program's own only in the values of its arguments."""
+
+        def signature(cell: Cell) -> tuple:
+            constants = {name: label for name, label in cell.labels.items() if name not in self._argument_names}
+            return settings.text_of(constants), jax.tree.map(jax.typeof, _arguments(cell, self._argument_names))
+
+        return signature(cell) == signature(self._cell)
+
+    def chunks(self, cell: Cell, start: int, stop: int) -> Iterator[dict[str, np.ndarray]]:
         """The results of replicates `start` to `stop`, a chunk at a time, on every process."""
         size = self._share * len(self._devices)
         firsts = range(start, stop, size)
-        run = self._compiled
+        arguments = _arguments(cell, self._argument_names)
         # One chunk stays in flight, so that the devices work while the host stores.
-        results = dispatch.ahead((run(self.key_data, np.uint32(first)) for first in firsts), 1)
+        results = dispatch.ahead((self._compiled(self.key_data, np.uint32(first), arguments) for first in firsts), 1)
         for first, arrays in zip(firsts, results, strict=True):
             yield {name: np.asarray(array)[: stop - first] for name, array in zip(self.leaves, arrays, strict=True)}
 
@@ -55,6 +71,7 @@ class Program:
             [jax.random.wrap_key_data(jnp.asarray(a), impl=self._impl) if is_key else a for a, is_key in pairs],
         )
 
+    @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of what the function computes, its constants included, whatever the chunks and devices."""
         return self._digest(self._lower(tuple(jax.local_devices()[:1]), share=1).as_text())
@@ -63,12 +80,15 @@ class Program:
     def _compiled(self) -> Callable[..., list[Array]]:
         lowered = self._lower(self._devices, self._share)
         text = lowered.as_text()
+        large = on_cpu() and sum(1 for _ in compiling.equations(self._traced.jaxpr.jaxpr)) > _LARGE_PROGRAM
+        compile_it = functools.partial(lowered.compile, compiling.quick_options() if large else None)
         if "callback" in text:  # The text does not say which Python function is called.
-            return lowered.compile()
-        return _compile_once(_Lowered(self._digest(text), self._devices, lowered))
+            return compile_it()
+        return _compile_once(_Lowered(self._digest(text), self._devices, compile_it))
 
     def _lower(self, devices: tuple, share: int) -> Any:
-        return _chunk.lower(self._one, self._impl, devices, share, self.key_data, np.uint32(0))
+        arguments = _arguments(self._cell, self._argument_names)
+        return _chunk.lower(self._one, self._impl, devices, share, self.key_data, np.uint32(0), arguments)
 
     def _digest(self, text: str) -> str:
         digest = hashlib.sha256(text.encode())
@@ -80,15 +100,16 @@ class Program:
             digest.update(np.asarray(_plain(constant) if isinstance(constant, Array) else constant).tobytes())
         return digest.hexdigest()
 
-    def _trace(self) -> Any:
+    def _trace(self, names: list[str]) -> Any:
         """Traced as on a device, so that running it later finds the same trace."""
         traces = []
 
         def probe(key_data: Array) -> Array:
-            traces.append(self._one.trace(jax.random.wrap_key_data(key_data[0], impl=self._impl)))
+            key = jax.random.wrap_key_data(key_data[0], impl=self._impl)
+            traces.append(self._one.trace(key, _arguments(self._cell, names)))
             return key_data
 
-        jax.eval_shape(shard(probe, self._devices), np.tile(self.key_data, (len(self._devices), 1)))
+        jax.eval_shape(shard(probe, mesh_of(self._devices)), np.tile(self.key_data, (len(self._devices), 1)))
         return traces[0]
 
 
@@ -98,25 +119,32 @@ class _Lowered:
 
     digest: str
     devices: tuple
-    program: Any = dataclasses.field(compare=False)
+    compile: Callable = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(16)
 def _compile_once(lowered: _Lowered) -> Callable[..., list[Array]]:
-    return lowered.program.compile()
+    return lowered.compile()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _chunk(one: Callable, impl: Any, devices: tuple, share: int, key_data: Array, first: Array) -> list[Array]:
-    def on_device(key_data: Array, indices: Array) -> list[Array]:
+def _chunk(
+    one: Callable, impl: Any, devices: tuple, share: int, key_data: Array, first: Array, arguments: dict
+) -> list[Array]:
+    def on_device(key_data: Array, indices: Array, arguments: dict) -> list[Array]:
         keys = batching.fold_in_each(jax.random.wrap_key_data(key_data[0], impl=impl), indices)
-        return [_plain(leaf) for leaf in jax.tree.leaves(jax.vmap(one)(keys))]
+        results = batching.over_keys(keys, lambda key: one(key, arguments), keys)
+        return [_plain(leaf) for leaf in jax.tree.leaves(results)]
 
     indices = first + jnp.arange(share * len(devices), dtype=jnp.uint32)
-    arrays = shard(on_device, devices)(jnp.tile(key_data, (len(devices), 1)), indices)
+    arrays = shard(on_device, mesh_of(devices), whole=1)(jnp.tile(key_data, (len(devices), 1)), indices, arguments)
     if len({device.process_index for device in devices}) == 1:
         return arrays
     return jax.lax.with_sharding_constraint(arrays, NamedSharding(mesh_of(devices), PartitionSpec()))
+
+
+def _arguments(cell: Cell, names: list[str]) -> dict[str, Any]:
+    return {name: settings.as_argument(cell.values[name]) for name in names}
 
 
 def _plain(leaf: Array) -> Array:

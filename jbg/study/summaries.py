@@ -1,14 +1,16 @@
 """What a study keeps of its replicates: all of them, or running moments that need no more memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jbg.status import Status, failed
+from jbg.study import moments, paths
+from jbg.study.moments import Measure, Moments
+from jbg.study.paths import Arrays
 
-Arrays = dict[str, np.ndarray]
+_WALD = 1.959963984540054  # standard errors either way, for 95%
 
 
 class Statistic(NamedTuple):
@@ -24,11 +26,21 @@ class Statistic(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """A `Statistic` for each array of the result, and how often each status came up, both by path."""
+    """A study's outcome. `jbg.study.table` lays it out.
+
+    Attributes:
+        statistics: A `Statistic` for each array of the result, by its path.
+        statuses: How often each status came up, by path.
+        record: The key, the settings, the precision, the versions, the device and the replicates `done`.
+        measures: Each `Measure` that applies, by path and then by name.
+        results: What `run` would give, if the replicates were kept.
+    """
 
     statistics: dict[str, Statistic]
     statuses: dict[str, dict[Status | int, int]]
     record: dict[str, Any]
+    measures: dict[str, dict[str, Measure]]
+    results: Any
 
 
 class Stack:
@@ -46,48 +58,28 @@ class Stack:
     def state(self, done: int) -> Arrays:
         return {name: values[:done] for name, values in self.arrays.items()}
 
-    def restore(self, state: Arrays) -> None:
-        self.add(
-            0, {name: values[: len(self.arrays[name])].view(self.arrays[name].dtype) for name, values in state.items()}
-        )
 
-
-class Moments:
-    """Counts, means and centred sums of squares, in float64, of each array and of its squared error.
-
-    An array named `status` speaks for those beside and below it: where it is a failure they are left out.
-    """
+class Tally:
+    """Running moments of each array, of whether its interval covers the truth, and of whether it failed."""
 
     kind = "summary"
 
     def __init__(self, leaves: Mapping[str, Any], truth: Any) -> None:
-        truth = truth._asdict() if hasattr(truth, "_asdict") else {} if truth is None else truth
-        truth = truth if isinstance(truth, Mapping) else {"value": truth}
-        self.truth = truth = {name: np.asarray(value, float) for name, value in truth.items()}
-        self._statuses = [name for name in leaves if name.rpartition(".")[2] == "status"]
-        values = [name for name in leaves if name not in self._statuses]
-        for ending in truth:
-            if not any(_ends_with(name, ending) for name in values):
-                raise ValueError(f"truth names {ending!r}, but the results are {', '.join(values)}")
-        longest_first = sorted(truth, key=len, reverse=True)
-        self._truth = {
-            name: next((truth[end] for end in longest_first if _ends_with(name, end)), np.nan) for name in values
-        }
-        self._state = {name: np.zeros((5, *leaves[name].shape)) for name in values}
-        self._state |= {name: np.zeros((2, 0), np.int64) for name in self._statuses}
+        self.truth = paths.named_truth(truth)
+        self._values = [path for path in leaves if not paths.is_status(path)]
+        self._statuses = [path for path in leaves if paths.is_status(path)]
+        self._true = paths.true_values(self._values, self.truth)
+        self._companions = paths.companions(leaves, self._true)
+        self._state = {path: np.zeros((2, 0), np.int64) for path in self._statuses}
 
     def add(self, done: int, chunk: Arrays) -> None:
-        for name in self._statuses:
-            codes, counts = np.hstack([self._state[name], np.stack(np.unique(chunk[name], return_counts=True))])
+        for path in self._statuses:
+            codes, counts = np.hstack([self._state[path], np.stack(np.unique(chunk[path], return_counts=True))])
             codes, place = np.unique(codes, return_inverse=True)
-            self._state[name] = np.stack([codes, np.bincount(place, counts)]).astype(np.int64)
-        for name, truth in self._truth.items():
-            values, state = chunk[name].astype(float), self._state[name]
-            kept = np.broadcast_to(self._kept(name, chunk), values.shape)
-            with np.errstate(invalid="ignore", divide="ignore"):
-                state[1:3] = _merged(state[0], state[1], state[2], values, kept)
-                state[3:5] = _merged(state[0], state[3], state[4], (values - truth) ** 2, kept)
-            state[0] += kept.sum(0)
+            self._state[path] = np.stack([codes, np.bincount(place, counts)]).astype(np.int64)
+        for name, values, kept in self._series(chunk):
+            new = moments.moments_of(values, kept)
+            self._state[name] = np.array(moments.merged(self._moments(name), new) if name in self._state else new)
 
     def state(self, done: int) -> Arrays:
         return self._state
@@ -95,54 +87,61 @@ class Moments:
     def restore(self, state: Arrays) -> None:
         self._state = state
 
-    def summary(self, record: dict[str, Any]) -> Summary:
+    def summary(self, record: dict[str, Any], results: Any = None) -> Summary:
         statistics = {}
-        for name, truth in self._truth.items():
-            count, mean, spread, mse, mse_spread = self._state[name]
-            with np.errstate(invalid="ignore", divide="ignore"):
-                error, mse_error = (np.sqrt(total / (count * (count - 1))) for total in (spread, mse_spread))
-            mean, mse = (np.where(count > 0, value, np.nan)[()] for value in (mean, mse))
-            statistics[name] = Statistic(count.astype(int), mean, error, mean - truth, mse, mse_error)
+        for path in self._values:
+            truth = self._true.get(path, np.nan)
+            mean, error, count = moments.mean(self._moments(path))
+            mse = moments.mean_square(self._moments(path), truth)
+            statistics[path] = Statistic(count, mean, error, mean - truth, mse.value, mse.error)
         known = {int(status): status for status in Status}
         statuses = {
-            name: {known.get(code, code): n for code, n in self._state[name].T.tolist()} for name in self._statuses
+            path: {known.get(code, code): n for code, n in self._state[path].T.tolist()} for path in self._statuses
         }
-        return Summary(statistics, statuses, record)
+        return Summary(statistics, statuses, record, self.measures(), results)
 
-    def _kept(self, name: str, chunk: Arrays) -> np.ndarray:
-        kept, shape = np.array(True), chunk[name].shape
-        for status in self._statuses:
-            if name.startswith(status.removesuffix("status")):
-                good = ~failed(chunk[status])
-                good = good if shape[: good.ndim] == good.shape else good.reshape(len(good), -1).all(1)
-                kept = kept & good.reshape(good.shape + (1,) * (len(shape) - good.ndim))
-        return kept
+    def measures(self) -> dict[str, dict[str, Measure]]:
+        companions = {path for kinds in self._companions.values() for path in kinds.values()}
+        found = {path: dict(self._measures_of(path)) for path in self._values if path not in companions}
+        return found | {path: {"failed": moments.mean(self._moments(f"{path}:failed"))} for path in self._statuses}
+
+    def _measures_of(self, path: str) -> Iterator[tuple[str, Measure]]:
+        own = self._moments(path)
+        mean = moments.mean(own)
+        yield "mean", mean
+        yield "empirical_se", moments.deviation(own)
+        if path in self._true:
+            yield "bias", mean._replace(value=mean.value - self._true[path])
+            yield "mse", moments.mean_square(own, self._true[path])
+        if error := self._companions.get(path, {}).get("error"):
+            yield "model_se", moments.root(moments.mean_square(self._moments(error), 0))
+        if f"{path}:covered" in self._state:
+            yield "coverage", moments.mean(self._moments(f"{path}:covered"))
+
+    def _series(self, chunk: Arrays) -> Iterator[tuple[str, np.ndarray, Any]]:
+        """Each thing that is averaged: its name, its values, and which of them count."""
+        for path in self._values:
+            yield path, chunk[path], paths.successes(path, chunk)
+        for path in self._statuses:
+            yield f"{path}:failed", failed(chunk[path]).reshape(len(chunk[path]), -1).mean(1), True
+        for path, kinds in self._companions.items():
+            if path in self._true and {"lower", "upper"} <= kinds.keys():
+                lower, upper = chunk[kinds["lower"]], chunk[kinds["upper"]]
+                kept = paths.successes(kinds["lower"], chunk)
+            elif path in self._true and "error" in kinds:
+                lower, upper = (chunk[path] + side * _WALD * chunk[kinds["error"]] for side in (-1, 1))
+                kept = paths.successes(path, chunk)
+            else:
+                continue
+            yield f"{path}:covered", (lower <= self._true[path]) & (self._true[path] <= upper), kept
+
+    def _moments(self, name: str) -> Moments:
+        return Moments(*self._state[name])
 
 
 def summary_of(results: Any, truth: Any = None) -> Summary:
-    """What `summarize` would give, for results that `run` has stacked. Its record is empty."""
-    arrays = {name: np.asarray(leaf) for name, leaf in by_path(results).items()}
-    moments = Moments({name: values[0] for name, values in arrays.items()}, truth)
-    moments.add(0, arrays)
-    return moments.summary({})
-
-
-def by_path(tree: Any) -> dict[str, Any]:
-    """A pytree's leaves by their dotted paths. A bare array is "value"."""
-    leaves = jax.tree.leaves_with_path(tree)
-    named = {jax.tree_util.keystr(path, simple=True, separator=".") or "value": leaf for path, leaf in leaves}
-    if not leaves or len(named) < len(leaves):
-        raise ValueError("replicate_fn must return at least one array, and each under a path of its own")
-    return named
-
-
-def _ends_with(name: str, ending: str) -> bool:
-    return f".{name}".endswith(f".{ending}")
-
-
-def _merged(count: np.ndarray, mean: np.ndarray, spread: np.ndarray, values: np.ndarray, kept: np.ndarray) -> tuple:
-    """The pairwise update of Chan, Golub and LeVeque."""
-    added = kept.sum(0)
-    new_mean = np.sum(values, 0, where=kept) / np.maximum(added, 1)
-    step, share = np.where(added > 0, new_mean - mean, 0), added / np.maximum(count + added, 1)
-    return mean + step * share, spread + np.sum((values - new_mean) ** 2, 0, where=kept) + step**2 * count * share
+    """What `summarize` would give with `keep`, for results that `run` has stacked. Its record is empty."""
+    arrays = {path: np.asarray(leaf) for path, leaf in paths.by_path(results).items()}
+    tally = Tally({path: values[0] for path, values in arrays.items()}, truth)
+    tally.add(0, arrays)
+    return tally.summary({}, results)

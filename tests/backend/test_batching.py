@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import chex
 import jax
@@ -106,6 +107,20 @@ np.save({!r}, np.concatenate([np.ravel(part) for part in found]))
     for count in (1, 3):
         python(code.format(count, str(tmp_path / f"{count}.npy")))
     np.testing.assert_allclose(np.load(tmp_path / "3.npy"), np.load(tmp_path / "1.npy"), rtol=1e-5, atol=1e-6)
+
+
+def test_every_estimator_takes_sharded_input_under_strict_promotion():
+    python(f"""
+import sys, jax
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+from tests.backend import sharded
+computed = ["criteria", "simulate", "kalman", "study", "deconvolve"]
+# The two others that run the chain reach it as `deconvolve` does.
+sharded.check(computed, lower_only=sorted(set(sharded.CALLS) - set(computed) - set(["learn_wavelet", "posterior"])))
+""")
 
 
 def test_use_all_cores_says_when_it_is_too_late(monkeypatch):

@@ -98,7 +98,7 @@ def test_a_checkpoint_extends_and_can_be_read_alone(tmp_path):
     for replicates in (30, 5):
         chex.assert_trees_all_equal(study.run(normal, KEY, replicates, 9, path), study.run(normal, KEY, replicates))
     record, arrays = study.load(path)
-    assert (record["format"], record["done"], arrays["x"].shape) == (1, 30, (30, 2))
+    assert (record["format"], record["done"], arrays["x"].shape) == (2, 30, (30, 2))
     study.summarize(normal, KEY, 10, 4, tmp_path)
     resumed, whole = (study.summarize(normal, KEY, 30, 4, where).statistics["x"] for where in (tmp_path, None))
     np.testing.assert_allclose(resumed[:3], whole[:3])
@@ -210,7 +210,7 @@ def test_two_processes_give_one_process_s_result(tmp_path, alone):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    finish(*(start(tmp_path / f"{rank}.npz", 2, 333, tmp_path / "c.npz", port, rank) for rank in (0, 1)))
+    finish(*(start(tmp_path / f"{rank}.npz", 1 + rank, 333, tmp_path / "c.npz", port, rank) for rank in (0, 1)))
     for rank in (0, 1):
         assert_same(tmp_path / f"{rank}.npz", alone)
 
