@@ -31,6 +31,7 @@ _ACCELERATOR_BUDGET = 1 << 29
 _CACHED_BYTES = 1 << 23
 _CPU_BYTES = 1 << 26
 _ACCELERATOR_BYTES = 1 << 29
+_MOST_PADDING_BYTES = 1 << 24  # of copies that would only give every device a share of a few long traces
 _THREEFRY = "threefry2x32"
 _FEWEST_LANES, _VECTORISED_LANES = 12, 32
 
@@ -59,8 +60,8 @@ def lanes(kernel: Kernel, width: int, reverse: Kernel | None = None) -> Kernel:
         out = kernel(*jax.tree.map(lambda leaf: _moved(leaf, 0, -1), args))
         return jax.tree.map(lambda leaf: _moved(leaf, -1, 0), out)
 
-    forms = (functools.partial(run_chunk, form) for form in (kernel, reverse or kernel))
-    return _batched(*forms, width=width, whole=on_cpu())
+    forward, backward = (functools.partial(run_chunk, form) for form in (kernel, reverse or kernel))
+    return _batched(forward, backward, width, whole=on_cpu())
 
 
 def scalar_lanes(kernel: Kernel, width: int, gradient_width: int) -> Kernel:
@@ -240,7 +241,11 @@ def _across_cores(run: Kernel, args: Any) -> Any:
     # Outside `shard`, arrays that name a mesh in their type would not mix with those that a kernel makes.
     if mesh is None or size < (1 if mesh.explicit_axes else 2):
         return run(*args)
-    return _padded_to(size + -size % mesh.size, shard(run, mesh), args)
+    padding = -size % mesh.size
+    replicate_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(args)) // size
+    if padding > size and padding * replicate_bytes > _MOST_PADDING_BYTES and not mesh.explicit_axes:
+        return run(*args)
+    return _padded_to(size + padding, shard(run, mesh), args)
 
 
 def _padded_to(padded: int, run: Kernel, args: Any) -> Any:

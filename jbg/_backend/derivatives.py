@@ -60,7 +60,7 @@ def with_derivatives(function: Function, derive: Callable[[list[bool]], Derivati
             counts=(len(arguments), sum(moving)),
         )
         none = [np.zeros(leaf.shape, jax.dtypes.float0) for leaf in leaves]
-        return results, structure.unflatten(_merged([_is_floating(leaf) for leaf in leaves], found, none))
+        return results, jax.tree.unflatten(structure, _merged([_is_floating(leaf) for leaf in leaves], found, none))
 
     differentiable.defjvp(jvp, symbolic_zeros=True)
     return differentiable

@@ -20,7 +20,7 @@ def real_array(name: str, value: Any, rank: int = 0) -> Any:
     if not isinstance(value, Array):
         try:
             traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-            value = jnp.asarray(value) if traced else np.asanyarray(value)
+            value = jnp.asarray(value) if traced else _stacked(value)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a rectangular array of real numbers") from error
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
@@ -32,6 +32,13 @@ def real_array(name: str, value: Any, rank: int = 0) -> Any:
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
     return untyped(value) if isinstance(value, Array) else value
+
+
+def _stacked(value: Any) -> np.ndarray:
+    """An array that keeps the masks of any masked arrays in a nested list."""
+    nested = isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple | np.ndarray)
+    parts = [_stacked(part) for part in value] if nested else []
+    return np.ma.stack(parts) if any(map(np.ma.isMaskedArray, parts)) else np.asanyarray(value)
 
 
 def _is_pinned(value: Any) -> bool:

@@ -63,7 +63,7 @@ def _keeping(iteration: Iteration, given: Any, start: Any, schedule: Any) -> tup
     return total, (given, schedule, kept)
 
 
-def _reversed(iteration: Iteration, saved: tuple, total_slope: Any) -> tuple[Any, Any, None]:
+def _reversed(iteration: Iteration, saved: tuple, total_slope: Any) -> tuple:
     given, schedule, kept = saved
 
     def step_back(slopes: tuple[Any, Any], index: Array) -> tuple[tuple[Any, Any], None]:

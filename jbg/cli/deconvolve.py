@@ -1,13 +1,13 @@
-"""`jbg deconvolve`: stream each file's traces through the library, a chunk at a time."""
+"""`jbg deconvolve`: stream a file's traces through the library, a chunk at a time."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 import jbg
-from jbg._staging import staged
 from jbg.cli import runtime
 from jbg.cli.jobs import Job, Settings
 from jbg.cli.report import Report
@@ -17,19 +17,27 @@ from jbg.progress import progress
 _LIBRARY_OPTIONS = ("positive", "min_distance", "effort", "noise_var", "noise_order")
 
 
-def run(jobs: list[Job], settings: Settings, chunk_size: int | None) -> None:
+def write_results(job: Job, settings: Settings, chunk_size: int | None, folder: Path) -> list[str]:
+    """Returns what to tell the user."""
     runtime.start()
-    for job in jobs:
-        with staged(job.folder) as scratch, progress(job.path.name, len(job.rows)) as advance:
-            report = Report(job, settings, scratch)
-            for traces, fit in _fits(job, settings, chunk_size):
+    report = Report(job, settings, folder)
+    with progress(job.path.name, len(job.rows)) as advance:
+        for places in _gathers(job, settings):
+            for traces, fit in _fits(job, settings, chunk_size, places):
                 report.add(traces, fit)
                 advance(len(traces))
-            lines = report.finish()
-        print("\n".join(lines))
+    return report.finish()
 
 
-def _fits(job: Job, settings: Settings, chunk_size: int | None) -> Iterator[tuple[np.ndarray, Fit]]:
+def _gathers(job: Job, settings: Settings) -> list[np.ndarray]:
+    """The places among the job's rows of each set of traces that may share a wavelet."""
+    places = np.arange(len(job.rows))
+    if not (settings.shared and job.recording.gather):
+        return [places]
+    return np.split(places, np.flatnonzero(np.diff(job.rows // job.recording.gather)) + 1)
+
+
+def _fits(job: Job, settings: Settings, chunk_size: int | None, gather: np.ndarray) -> Iterator[tuple[np.ndarray, Fit]]:
     """A trace's key depends only on its number in the file, so chunks and choices change nothing."""
     length = len(job.window)
     padded = runtime.padded_length(length)
@@ -42,13 +50,12 @@ def _fits(job: Job, settings: Settings, chunk_size: int | None) -> Iterator[tupl
 
     own_wavelets = job.wavelets is not None and len(job.wavelets) > 1
     wavelet: dict[str, Any] = {"wavelet_length": job.taps} if job.wavelets is None else {"wavelet": job.wavelets}
-    if settings.shared and not own_wavelets and len(job.rows) > 1:
-        keys, traces = load(spread_traces(len(job.rows), padded))
+    if settings.shared and not own_wavelets and len(gather) > 1:
+        keys, traces = load(gather[spread_traces(len(gather), padded)])
         wavelet = {"wavelet": jbg.learn_wavelet(keys, traces, shared=True, **wavelet, **options)}
 
     size = chunk_size or runtime.chunk_size(padded)
-    for first in range(0, len(job.rows), size):
-        places = np.arange(first, min(first + size, len(job.rows)))
+    for places in np.split(gather, range(size, len(gather), size)):
         keys, traces = load(places)
         if job.wavelets is not None and own_wavelets:
             wavelet = {"wavelet": job.wavelets[places]}

@@ -1,6 +1,5 @@
-"""Turn the arguments of `jbg deconvolve` into jobs. Whatever can be refused is refused here, before any work."""
+"""Turn the arguments of `jbg deconvolve` into a job for each file. What can be refused is, before any work on it."""
 
-import dataclasses
 import math
 from pathlib import Path
 from typing import NamedTuple
@@ -8,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jbg import io
+from jbg.cli import folders, wavelets
 from jbg.io import Recording
-from jbg.limits import MOST_SAMPLES, MOST_TAPS
-from jbg.wavelets import ricker
+from jbg.limits import MOST_EFFORT, MOST_SAMPLES, MOST_TAPS
 
-OUTPUTS = ("events.csv", "traces.csv", "wavelet.csv", "summary.json", "figure.png")
+_READING = ("time_column", "traces_in", "array", "sample_rate", "header", "day_first")
 
 
 class Settings(NamedTuple):
@@ -31,6 +30,11 @@ class Settings(NamedTuple):
     noise_var: float | None
     noise_order: int | None
     seed: int
+    time_column: str | None
+    traces_in: str | None
+    array: str | None
+    header: bool | None
+    day_first: bool | None
 
 
 class Job(NamedTuple):
@@ -47,30 +51,22 @@ class Job(NamedTuple):
 
     @property
     def signal_name(self) -> str:
-        return "signal" + self.path.suffix.lower()
+        return folders.signal_name(self.path, self.recording.signal_suffix)
 
 
-def plan(files: list[Path], out: Path, settings: Settings, force: bool) -> list[Job]:
-    """One file's results go in `out`. Several files, or a folder, get a subfolder each."""
+def plan(files: list[Path], out: Path, settings: Settings) -> dict[Path, Path]:
+    """Each file's folder. One file's results go in `out`. Several files, or a folder, get a subfolder each."""
     if sum(value is not None for value in (settings.wavelet_length, settings.wavelet, settings.ricker)) != 1:
         raise ValueError("give exactly one of --wavelet-length, --wavelet and --ricker")
     for name in ("effort", "noise_var", "ricker", "sample_rate"):
         if (value := getattr(settings, name)) is not None and not 0 < value < math.inf:
             raise ValueError(f"--{name.replace('_', '-')} must be a positive number, not {value}")
+    if settings.effort > MOST_EFFORT:
+        raise ValueError(f"--effort must be at most {MOST_EFFORT}, not {settings.effort:g}")
     paths = [path for file in files for path in _files_in(file)]
     if len({path.name for path in paths}) < len(paths):
         raise ValueError("two of the files have the same name, so their results would too; run them apart")
-    jobs = [_job(path, out if paths == files[:1] else out / path.name, settings) for path in paths]
-    inputs = {path.resolve() for path in (*paths, settings.wavelet) if path}
-    for job in jobs:
-        if blocker := next((path for path in (job.folder, *job.folder.parents) if path.is_file()), None):
-            raise ValueError(f"{blocker} is a file, so the results cannot go in {job.folder}")
-        for target in (job.folder / name for name in (*OUTPUTS, job.signal_name)):
-            if target.resolve() in inputs:
-                raise ValueError(f"the results would replace the input {target}; choose another folder")
-            if target.is_dir() or (target.exists() and not force):
-                raise ValueError(f"{target} exists; choose another folder, or pass --force to replace it")
-    return jobs
+    return {path: out if paths == files[:1] else out / path.name for path in paths}
 
 
 def checked_origin(text: str | None) -> int | str | None:
@@ -119,12 +115,8 @@ def _span(option: str, text: str, count: int) -> range:
     return span
 
 
-def _job(path: Path, folder: Path, settings: Settings) -> Job:
-    recording = io.read(path)
-    if settings.sample_rate:
-        if recording.seconds:
-            raise ValueError(f"{path}: the file has its own times, so leave out --sample-rate")
-        recording = dataclasses.replace(recording, start=0.0, interval=1 / settings.sample_rate, unit="s", seconds=1.0)
+def job_of(path: Path, folder: Path, settings: Settings) -> Job:
+    recording = io.read(path, **{name: getattr(settings, name) for name in _READING})
     rows, window = (
         chosen_rows(recording, settings.traces),
         _span("--window", settings.window or ":", recording.length),
@@ -137,44 +129,24 @@ def _job(path: Path, folder: Path, settings: Settings) -> Job:
     ):
         raise ValueError(f"{path}: the traces differ in sample rate, so one wavelet cannot serve them; use --traces")
 
-    wavelets, origin = None, settings.origin
+    given, origin = None, None
     interval = recording.seconds and recording.seconds * intervals[0]
     if settings.ricker:
-        wavelets = _ricker(path, settings.ricker, interval)[None]
-        origin = wavelets.shape[1] // 2 if origin is None else origin
+        given, origin = wavelets.of_ricker(path, settings.ricker, interval)
     elif settings.wavelet:
-        wavelets, origin = _read_wavelets(settings.wavelet, rows, len(recording.names), interval), origin or 0
-    taps = settings.wavelet_length or 0 if wavelets is None else wavelets.shape[1]
+        given, origin = wavelets.read(settings.wavelet, rows, len(recording.names), interval)
+    taps = settings.wavelet_length or 0 if given is None else given.shape[1]
     if not 1 <= taps <= MOST_TAPS:
         raise ValueError(
             f"the wavelet's length (--wavelet-length) must be from 1 to {MOST_TAPS:,} samples, not {taps:,}"
         )
-    if wavelets is None and taps > len(window):
+    if taps > len(window) and (given is None or len(rows) >= taps):
+        advice = "; if its traces run the other way, pass --traces-in" * (len(rows) >= taps)
         raise ValueError(
-            f"{path}: --wavelet-length {taps} is more than the {len(window)} samples of each of its {len(rows)} traces"
+            f"{path}: a wavelet of {taps} taps is more than the {len(window)} samples of each of its {len(rows)} traces"
+            + advice
         )
-    if isinstance(origin, int) and not 0 <= origin < taps:
-        raise ValueError(f"--origin must be from 0 to {taps - 1}, not {origin}")
-    return Job(path, folder, recording, rows, window, taps, wavelets, origin)
-
-
-def _ricker(path: Path, hertz: float, interval: float | None) -> np.ndarray:
-    if not interval:
-        raise ValueError(f"{path}: --ricker needs a sample interval, which the file does not give; pass --sample-rate")
-    if not 3 / MOST_TAPS < hertz * interval < 0.5:
-        raise ValueError(f"--ricker must lie between {3 / MOST_TAPS / interval:g} and {0.5 / interval:g} Hz for {path}")
-    return ricker(hertz * interval)
-
-
-def _read_wavelets(path: Path, rows: np.ndarray, count: int, interval: float | None) -> np.ndarray:
-    file = io.read(path)
-    if len(file.names) not in (1, len(rows), count):
-        raise ValueError(
-            f"{path}: it holds {len(file.names)} wavelets; give one, or one for each of the {len(rows)} traces"
-        )
-    if interval and file.seconds and not math.isclose(own := file.seconds * file.intervals[0], interval, rel_tol=0.01):
-        raise ValueError(f"{path}: the wavelet is sampled every {own:g} s, but the traces every {interval:g} s")
-    wavelets = file.load(rows if len(file.names) == count else np.arange(len(file.names)))
-    if not np.isfinite(wavelets).all() or not wavelets.any():
-        raise ValueError(f"{path}: a wavelet must be finite numbers, and not all 0")
-    return wavelets
+    wanted = origin if settings.origin is None else settings.origin
+    if isinstance(wanted, int) and not 0 <= wanted < taps:
+        raise ValueError(f"--origin must be from 0 to {taps - 1}, not {wanted}")
+    return Job(path, folder, recording, rows, window, taps, given, wanted)

@@ -20,8 +20,7 @@ _SAMPLES_A_CHUNK = 1 << 23
 _ESTIMATORS: dict[str, Any] = {"mgml": mixture.mgml, "corrected_mgml": mixture.corrected_mgml, "ml": mixture.ml}
 
 
-def run(file: Path, traces: str | None, as_json: bool) -> None:
-    recording = io.read(file)
+def run(file: Path, recording: io.Recording, traces: str | None, as_json: bool) -> None:
     rows = chosen_rows(recording, traces)
     runtime.start()
     size = max(_SAMPLES_A_CHUNK // recording.length, 1)
@@ -65,6 +64,6 @@ def _fields(found: Any, row: int) -> dict[str, Any]:
 
     fields = numbers(found.params._asdict() | {"threshold": found.threshold})
     fields["status"] = Status(found.status[row]).name
-    if isinstance(found, mixture.MLEstimate):
+    if isinstance(found, mixture.MLEstimate | mixture.Corrected):
         fields["standard_errors"] = numbers(found.standard_errors._asdict())
     return fields

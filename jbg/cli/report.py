@@ -12,9 +12,10 @@ import numpy as np
 
 import jbg
 from jbg import plot
+from jbg.cli import folders, wavelets
 from jbg.cli.jobs import Job, Settings
 from jbg.deconvolution import Fit
-from jbg.io import cells
+from jbg.io import writing
 from jbg.io.recording import POSIX_SECONDS, Result
 from jbg.status import Status, failed
 
@@ -24,6 +25,7 @@ _PICTURED_SAMPLES = 2_000_000  # a larger gather is thinned for the figure
 class Report:
     def __init__(self, job: Job, settings: Settings, folder: Path) -> None:
         self._job, self._settings, self._folder, self._done = job, settings, folder, 0
+        self._inputs = folders.stamp(job.path, settings.wavelet)
         shape = (len(job.rows), len(job.window))
         (folder / "work").mkdir()
         self._signal = np.lib.format.open_memmap(folder / "work" / "signal.npy", "w+", float, shape)
@@ -35,7 +37,7 @@ class Report:
     def add(self, traces: np.ndarray, fit: Fit) -> None:
         places = self._done + np.arange(len(traces))
         rows, table = self._job.rows[places], jbg.events(fit, self._settings.min_probability)
-        cells.write(self._folder / "events.csv", self._in_file_terms(table, rows), append=self._done > 0)
+        writing.write(self._folder / "events.csv", self._in_file_terms(table, rows), append=self._done > 0)
         self._signal[places] = fit.signal
         self._wavelets.append(np.asarray(fit.wavelet))
         counts = np.bincount(table["trace"], minlength=len(rows))
@@ -57,21 +59,24 @@ class Report:
             raise ValueError(f"{job.path}: no trace can be deconvolved: {statuses[0].message}")
         names = [job.recording.names[row] for row in job.rows]
         table = {"trace": job.rows, "name": names, **table, "status": [status.name for status in statuses]}
-        cells.write(folder / "traces.csv", table)
-        wavelets = np.concatenate(self._wavelets)
-        one = (wavelets[good] == wavelets[good][0]).all()
-        columns = [("wavelet", wavelets[good][0])] if one else list(zip(names, wavelets, strict=True))
-        cells.write(folder / "wavelet.csv", [("tap", range(job.taps)), *columns])
+        taps = np.concatenate(self._wavelets)
+        one = (taps[good] == taps[good][0]).all()
+        chosen = np.flatnonzero(good)[:1] if one else slice(None)
+        shapes = (values[chosen] for values in (taps, table["origin"], table["decay"]))
+        table["origin"] = good * wavelets.write(folder / "wavelet.csv", ["wavelet"] if one else names, *shapes)
+        writing.write(folder / "traces.csv", table)
         job.recording.save(folder / job.signal_name, Result(self._signal, job.rows, job.window.start))
         del self._signal  # Windows cannot remove a file that is still mapped.
 
         tally, events = Counter(statuses), int(table["events"].sum())
         explained = float(np.median(table["explained"][good]))
         summary = {
-            "format": 1,
+            "format": folders.FORMAT,
             "version": jbg.__version__,
             "jax": jax.__version__,
             "input": str(job.path),
+            "inputs": self._inputs,
+            "signal": job.signal_name,
             "seed": self._settings.seed,
             "settings": self._settings._asdict(),
             "traces": len(job.rows),
@@ -81,9 +86,10 @@ class Report:
             "explained": explained,
             "statuses": {status.name: count for status, count in sorted(tally.items())},
         }
-        (folder / "summary.json").write_text(json.dumps(summary, indent=2, default=str) + "\n")
+        (folder / folders.SUMMARY).write_text(json.dumps(summary, indent=2, default=str) + "\n")
         lines = [
             f"{job.path}: {_counted(events, 'event')} in {_counted(len(job.rows), 'trace')}, written to {job.folder}",
+            f"  {_counted(len(job.window), 'sample')} a trace, {_spacing(job)}",
             f"  the fit explains {explained:.1%} of {'the' if len(job.rows) == 1 else 'a typical'} trace's energy",
         ]
         lines += [
@@ -98,7 +104,10 @@ class Report:
         recording, first, rows = self._job.recording, self._job.window.start, rows[table["trace"]]
         times = recording.times(rows, first + table["time"])
         columns: dict[str, Any] = table | {"trace": rows, "sample": first + table["sample"], "time": times}
-        columns["time_std"] = table["time_std"] * recording.intervals[rows]
+        step = recording.intervals[rows]
+        if recording.positions is not None:
+            step = np.gradient(recording.positions)[first + table["sample"]]
+        columns["time_std"] = table["time_std"] * np.abs(step)
         if recording.unit == POSIX_SECONDS:
             columns["utc"] = [datetime.fromtimestamp(time, UTC).isoformat() for time in times]
         return columns | {"name": [recording.names[row] for row in rows]}
@@ -108,10 +117,17 @@ class Report:
         recording, rows = self._job.recording, self._job.rows[:: self._stride]
         # A trace with a typical number of events, among those that have any.
         index = int(np.argsort(events, kind="stable")[min((len(events) + np.sum(events == 0)) // 2, len(events) - 1)])
-        times, unit = recording.times(rows[index], self._job.window), recording.unit
-        if unit == POSIX_SECONDS:
-            times, unit = times - recording.times(rows[index], 0), "s from the start"
-        plot.overview(traces, fit, index, times, unit, rows).savefig(self._folder / "figure.png", dpi=110)
+        times = recording.times(rows[index], self._job.window)
+        plot.overview(traces, fit, index, times, recording.unit, rows).savefig(self._folder / "figure.png", dpi=110)
+
+
+def _spacing(job: Job) -> str:
+    """So that a unit that was misunderstood shows at once."""
+    recording = job.recording
+    if recording.unit == "samples":
+        return "with no sample rate"
+    mean = "" if recording.positions is None else " on average"
+    return f"{abs(recording.intervals[job.rows[0]]):.6g} {recording.unit.partition(' since')[0]} apart{mean}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -1,7 +1,14 @@
 """How the command sets JAX up: every core, float64, and a compilation cache private to the user."""
 
 import contextlib
+import functools
+import itertools
 import os
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,11 +18,15 @@ import jbg
 
 _SAMPLES_A_CHUNK = {"cpu": 1 << 15}  # for each device
 _SAMPLES_AN_ACCELERATOR_CHUNK = 1 << 23
+_CACHE_BYTES = 1 << 30
+_UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
 
 
+@functools.cache
 def start() -> None:
-    with contextlib.suppress(RuntimeError):  # Called from a program that already computes, it keeps its devices.
-        jbg.use_all_cores()
+    if jax.config.values["jax_num_cpu_devices"] < 1 and "host_platform_device_count" not in os.getenv("XLA_FLAGS", ""):
+        with contextlib.suppress(RuntimeError):  # Called from a program that already computes, it keeps its devices.
+            jbg.use_all_cores()
     jax.config.update("jax_enable_x64", True)
     # The cache holds machine code, so it is used only if nobody else can write to it.
     with contextlib.suppress(OSError):
@@ -24,6 +35,26 @@ def start() -> None:
         if os.name != "posix" or (cache.stat().st_uid == os.getuid() and not cache.stat().st_mode & 0o077):
             jax.config.update("jax_compilation_cache_dir", str(cache))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+            warnings.filterwarnings("always", _UNREADABLE.pattern)
+            warnings.showwarning = functools.partial(_repairing, cache, warnings.showwarning)
+            _prune(cache)
+
+
+def _repairing(cache: Path, show: Callable[..., None], message: Any, *args: Any) -> None:
+    """JAX only warns of a damaged entry, and never replaces one. The warning names its function, but not its file."""
+    if not (damaged := _UNREADABLE.match(str(message))):
+        return show(message, *args)
+    for entry in cache.glob(f"{damaged[1]}-*"):
+        entry.unlink(missing_ok=True)
+    return None
+
+
+def _prune(cache: Path) -> None:
+    """Keep the entries that were used last."""
+    entries = sorted(cache.glob("*-cache"), key=lambda entry: -entry.stat().st_atime)
+    for entry, total in zip(entries, itertools.accumulate(entry.stat().st_size for entry in entries), strict=True):
+        if total > _CACHE_BYTES:
+            entry.unlink(missing_ok=True)
 
 
 def chunk_size(length: int) -> int:

@@ -129,6 +129,11 @@ def _checked_wavelet(wavelet_length: Any, wavelet: Any, traces: Any) -> Learned:
     learned = isinstance(wavelet, Learned)
     taps = checks.real_array("wavelet", wavelet.wavelet if learned else wavelet, 1).astype(traces.dtype)
     checks.whole("the length of wavelet", taps.shape[-1], most=MOST_TAPS)
+    if traces.ndim > 1 and traces.shape[-1] < taps.shape[-1] <= traces.shape[-2]:
+        raise ValueError(
+            f"traces of shape {traces.shape} are shorter than the wavelet's {taps.shape[-1]} taps; "
+            "samples go on the last axis, so transpose them"
+        )
     blank = learning.given(taps)
     return jax.tree.map(lambda field, like: field.astype(like.dtype), wavelet, blank) if learned else blank
 

@@ -1,4 +1,4 @@
-"""What every reader returns."""
+"""What every reader takes and returns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 POSIX_SECONDS = "s since 1970-01-01 UTC"
+
+
+class Layout(NamedTuple):
+    """What a user says of a file that could be read in two ways. `jbg.io.read` describes each."""
+
+    time_column: str | None = None
+    traces_in: str | None = None
+    array: str | None = None
+    header: bool | None = None
+    day_first: bool | None = None
 
 
 class Result(NamedTuple):
@@ -22,9 +32,13 @@ class Result(NamedTuple):
 class Recording:
     """Traces that are read on demand, where the format allows it.
 
-    `load(rows)` gives float64 traces of `length` samples, with NaN where one is missing or has ended.
-    `save(path, result)` writes a signal in the same format. Trace i's sample k is at time
-    `start[i] + k · interval[i]`, in units of `seconds` seconds; `seconds` is None where time only counts samples.
+    Attributes:
+        load: Gives those rows as float64 traces of `length` samples, with NaN where one is missing or has ended.
+        save: Writes a signal to a path, in the same format or in that of `signal_suffix`.
+        start, interval: Trace i's sample k is at `start[i] + k · interval[i]`, unless the axis is uneven.
+        unit, seconds: The axis's label, and the length of its unit if that is a known time.
+        positions: Where each sample is, on an uneven axis. `interval` is then the mean step.
+        gather: How many traces in turn make one gather, in an array of three axes or more.
     """
 
     names: Sequence[str]
@@ -35,13 +49,22 @@ class Recording:
     interval: Any = 1.0
     unit: str = "samples"
     seconds: float | None = None
+    positions: np.ndarray | None = None
+    gather: int | None = None
+    signal_suffix: str | None = None
 
     @property
     def intervals(self) -> np.ndarray:
         return np.broadcast_to(self.interval, len(self.names))
 
     def times(self, rows: Any, samples: Any) -> np.ndarray:
-        return np.broadcast_to(self.start, len(self.names))[rows] + self.intervals[rows] * np.asarray(samples)
+        """Where these samples of these traces are on the file's own axis. They may be fractions."""
+        samples = np.asarray(samples)
+        if self.positions is None:
+            return np.broadcast_to(self.start, len(self.names))[rows] + self.intervals[rows] * samples
+        before = np.clip(np.floor(samples).astype(int), 0, self.length - 2)
+        step = self.positions[before + 1] - self.positions[before]
+        return self.positions[before] + step * (samples - before) + np.zeros(np.shape(rows))
 
 
 def numbered(count: int) -> list[str]:

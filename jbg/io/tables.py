@@ -1,133 +1,98 @@
-"""Tables of text. Each numeric column is a trace, and a leading time column is the time axis."""
+"""Tables of text, parsed by pandas. Each numeric column is a trace, but for those that give the axis."""
 
+import io
+import itertools
 import re
-from datetime import UTC, datetime
+import warnings
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from jbg.io import cells, layout
-from jbg.io.cells import Row
-from jbg.io.recording import POSIX_SECONDS, Recording, Result, numbered
-from jbg.limits import MOST_SAMPLES
+from jbg.io import axes, cells, columns, writing
+from jbg.io.block import Block, block_of
+from jbg.io.recording import Layout, Recording, numbered
 
-_SECONDS = {
-    "ns": 1e-9,
-    "us": 1e-6,
-    "µs": 1e-6,
-    "μs": 1e-6,
-    "ms": 1e-3,
-    "msec": 1e-3,
-    "s": 1.0,
-    "sec": 1.0,
-    "seconds": 1.0,
-    "min": 60.0,
-}
-_SECONDS |= {"nanoseconds": 1e-9, "microseconds": 1e-6, "milliseconds": 1e-3, "minutes": 60.0}
-_TIME_WORDS = {"time", "t", "timestamp", "twt", "seconds"}
-_COUNT_WORDS = {"sample", "samples", "index", "frame", "tap", "n"}
+_LONGEST_FOOTER = 100
+_SUMMARY = re.compile(r"\W*(totals?|sum|mean|average|median|m[ai][xn]|st\w*dev\w*)\b", re.I)
 
 
-def read(path: Path) -> Recording:
-    rows, delimiter = cells.rows_of(path)
-    numeric = layout.numeric_columns(rows)
-    names, units, body = layout.header_and_body(rows, numeric)
-    mark = cells.decimal_mark(((row.line, row.cells[column]) for row in body for column in numeric), delimiter)
-    columns = [(names[column], units[column], _column(body, column, mark)) for column in numeric]
-    stamps = _timestamps(body) if 0 not in numeric else None
+def read(path: Path, layout: Layout) -> Recording:
+    lines, encoding = cells.head_of(path)
+    delimiter = cells.delimiter_of(lines)
+    opened: Callable[[], Any] = partial(path.open, encoding=encoding, errors="replace")
+    if layout.traces_in == "rows":
+        with opened() as file:
+            rows = [row for line in file if sum(map(bool, row := cells.split(line, delimiter))) > 3]
+        lines, delimiter = ["\t".join(column) for column in itertools.zip_longest(*rows, fillvalue="")], "\t"
+        opened = partial(io.StringIO, "\n".join(lines))
+    block = block_of(lines[: cells.MOST_LINES], delimiter, layout.header)
+    frame = _frame(opened, lines[: cells.MOST_LINES], delimiter, block)
+    timed = any(axes.TIME_NAME.search(line) for line in lines[: block.start])
+    title, axis, traces = columns.divided(frame, block, layout, timed)
+    labelled = block.kinds[0] == "w" or (not block.names[-1] and len(frame) < 32)
+    if layout.traces_in is None and title is None and labelled and len(traces) > max(2 * len(frame), 10):
+        raise ValueError(f"it has {len(frame)} rows of {len(traces)} numbers; pass --traces-in rows, or columns")
 
-    # Leading columns may be a row number and then the time. The last such column is the axis.
-    axis: dict[str, Any] = {}
-    time_name, places = None, np.arange(len(body))
-    if stamps is not None:
-        time_name, (places, axis) = names[0], _axis(body, names[0], stamps)
-        axis |= {"unit": POSIX_SECONDS, "seconds": 1.0}
-    named = [index for index, column in enumerate(columns) if _words(column[0])[:1] == ["time"]]
-    if len(named) == 1 and np.all(np.diff(columns[named[0]][2]) > 0) and not _is_axis(*columns[0][::2], first=False):
-        columns.insert(0, columns.pop(named[0]))
-    while (
-        len(columns) > 1 and "seconds" not in axis and _is_axis(columns[0][0], columns[0][2], first=time_name is None)
-    ):
-        time_name, unit, values = columns.pop(0)
-        places, axis = _axis(body, time_name, values)
-        axis |= _unit(f"{time_name} {unit}", axis["interval"])
-    traces = np.full((len(columns), places[-1] + 1), np.nan)
-    traces[:, places] = [values for _, _, values in columns]
-    labels = [name or label for (name, _, _), label in zip(columns, numbered(len(columns)), strict=True)]
+    def load(rows: np.ndarray) -> np.ndarray:
+        return axis.spread(frame[[traces[row] for row in rows]].to_numpy().T)
 
-    def save(target: Path, result: Result) -> None:
-        table = [(labels[row], signal) for row, signal in zip(result.rows, result.signal, strict=True)]
-        if time_name is not None:
-            table.insert(0, (time_name or "time", recording.times(0, result.first + np.arange(result.signal.shape[1]))))
-        cells.write(target, table, "," if target.suffix.lower() == ".csv" else "\t")
-
-    recording = Recording(labels, traces.shape[1], traces.__getitem__, save, **axis)
+    pairs = zip(traces, numbered(len(traces)), strict=True)
+    names = [re.sub(r"^'(?=\s*[=+@-])", "", block.names[column]) or number for column, number in pairs]
+    recording = Recording(names, axis.length, load, lambda *to: writing.signal(recording, title, *to), **axis.fields)
     return recording
 
 
-def _column(body: list[Row], column: int, mark: str) -> np.ndarray:
-    values = np.empty(len(body))
-    for index, row in enumerate(body):
-        try:
-            values[index] = cells.number(row.cells[column], mark)
-        except ValueError:
-            raise ValueError(f"line {row.line}, column {column + 1}: {row.cells[column]!r} is not a number") from None
-    return values
-
-
-def _timestamps(body: list[Row]) -> np.ndarray | None:
-    """A first column of ISO dates as seconds, taken as UTC unless they say otherwise."""
-    try:
-        stamps = [datetime.fromisoformat(row.cells[0]) for row in body]
-    except ValueError:
-        return None
-    seconds = np.array([stamp.replace(tzinfo=stamp.tzinfo or UTC).timestamp() for stamp in stamps])
-    return seconds if seconds[-1] > seconds[0] else None
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", name.lower())
-
-
-def _is_axis(name: str, values: np.ndarray, first: bool) -> bool:
-    """A column named as time, or a first one that rises in even steps. No trace does that."""
-    steps, words = np.diff(values), _words(name)
-    if len(steps) and words and (words[0] in _TIME_WORDS - {"t"} or name.lower() == "t"):
-        return True
-    if len(steps) < 2 or not np.all(steps > 0):
-        return False
-    return bool(np.mean(np.abs(steps - np.median(steps)) < np.median(steps) / 4) > 0.9) or (first and len(steps) > 50)
-
-
-def _axis(body: list[Row], name: str, values: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
-    """Each row's sample number, skipping any that the times leave out, and the axis."""
-    if not np.isfinite(values).all():
-        raise ValueError(f"line {body[np.argmin(np.isfinite(values))].line}: the time column {name!r} has no time")
-    steps = np.diff(values)
-    interval = (values[-1] - values[0]) / len(steps)
-    # Times printed with few digits are uneven, but stay near an even grid.
-    if interval > 0 and np.all(np.abs(values - values[0] - interval * np.arange(len(values))) < 0.45 * interval):
-        return np.arange(len(values)), {"start": values[0], "interval": interval}
-    with np.errstate(invalid="ignore", divide="ignore"):
-        multiples = steps / np.nanmedian(steps)
-        uneven = ~((np.abs(multiples - np.rint(multiples)) < 0.3) & (multiples > 0.5) & (steps > 0))
-    if uneven.any() or multiples.sum() > MOST_SAMPLES:
-        where = np.argmax(uneven) if uneven.any() else np.argmax(multiples)
-        raise ValueError(
-            f"line {body[where + 1].line}: the time column {name!r} does not rise in even steps; "
-            "resample the traces, or remove it"
+def _frame(opened: Callable[[], Any], head: list[str], delimiter: str, block: Block) -> pd.DataFrame:
+    """The block's columns of numbers as floats and of times as text. The index is each row's line, from 0."""
+    mark = cells.decimal_mark(head, block.start, delimiter)
+    with opened() as file, warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+        warnings.simplefilter("error", pd.errors.ParserWarning)
+        frame = pd.read_csv(
+            file,
+            sep=r"\s+" if delimiter == " " else delimiter,
+            names=range(len(block.kinds)),
+            index_col=False,
+            skiprows=block.start,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            decimal=mark,
+            na_values=cells.MISSING,
+            dtype={column: object for column, kind in enumerate(block.kinds) if kind in "tw"},
         )
-    places = np.r_[0, np.cumsum(np.rint(multiples))].astype(int)
-    return places, {"start": values[0], "interval": (values[-1] - values[0]) / places[-1]}
+    frame.index += block.start
+    last = block.kinds.rindex("n")
+    if frame[last].hasnans or any(dtype.kind not in "fi" for dtype in frame.dtypes):
+        with opened() as file:
+            frame = frame.drop(index=_other_lines(file, block, delimiter), errors="ignore")
+    for column, (kind, dtype) in enumerate(zip(block.kinds, frame.dtypes, strict=True)):
+        if kind == "w" or (kind == "m" and (column > last or not block.names[column]) and not frame[column].count()):
+            del frame[column]
+        elif kind != "t" and dtype != np.float64:
+            numbers = map(partial(cells.number, mark, column), frame.index, frame[column])
+            frame[column] = frame[column].astype(float) if dtype.kind == "i" else np.fromiter(numbers, float)
+    return frame
 
 
-def _unit(name: str, interval: float) -> dict[str, Any]:
-    """The unit that the column's name gives. A time without one is in seconds, unless it just counts."""
-    words = _words(name)
-    unit = next((word for word in reversed(words) if word in _SECONDS), None)
-    if unit is None and (_COUNT_WORDS & set(words) or interval == 1):
-        return {}
-    if unit is None and words and not _TIME_WORDS & set(words):
-        return {"unit": name.strip()}
-    return {"unit": unit or "s", "seconds": _SECONDS[unit or "s"]}
+def _other_lines(file: Any, block: Block, delimiter: str) -> list[int]:
+    """The lines that are not samples: empty rows, comments and the footer. A row that lacks cells may be refused."""
+    width = block.kinds.rindex("n") + 1
+    others = []
+    ending: deque[tuple[int, str]] = deque(maxlen=_LONGEST_FOOTER)
+    for line, text in itertools.islice(enumerate(file), block.start, None):
+        if cells.EMPTY.fullmatch(text) or cells.COMMENT.match(text):
+            others.append(line)
+        else:
+            ending.append((line, text))
+    for line, text in reversed(ending):
+        kinds = "".join(map(cells.kind_of, row := cells.split(text, delimiter)))
+        if "w" not in kinds or (("n" in kinds or "t" in kinds) and not _SUMMARY.match(text)):
+            break
+        others.append(line)
+    if len(row) < width and (delimiter == " " or not text.endswith("\n")) and len(ending) > 2:
+        raise ValueError(f"line {line + 1} has {len(row)} cells, not {width}: is the file cut short?")
+    return others

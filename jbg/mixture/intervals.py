@@ -142,7 +142,7 @@ def _walk(goal: _Goal, start: Array, arrived: Array) -> _Walk:
         def stiffen(matrix: Array, damping: Array) -> tuple[Array, None]:
             return jnp.where(surface.is_definite(across(matrix)), matrix, curvature(damping)), None
 
-        matrix = lax.scan(stiffen, curvature(0.0), np.array(_DAMPINGS, start.dtype))[0]
+        matrix = lax.scan(stiffen, curvature(0.0), jnp.array(_DAMPINGS, start.dtype))[0]
         climb = roots.solve(across(matrix), free * score)
         ridge = goal.side * (goal.held - roots.solve(across(matrix), free * jnp.sum(matrix * goal.held, 1)))
         rise = jnp.sum(score * climb, 0) / 2

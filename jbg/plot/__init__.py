@@ -1,6 +1,6 @@
 """Pictures of fits and of studies, with Matplotlib."""
 
-from jbg.plot.fits import overview, residual, section, trace, wavelet
+from jbg.plot.fits import amplitudes, overview, residual, section, trace, wavelet
 from jbg.plot.studies import measure
 
-__all__ = ["measure", "overview", "residual", "section", "trace", "wavelet"]
+__all__ = ["amplitudes", "measure", "overview", "residual", "section", "trace", "wavelet"]

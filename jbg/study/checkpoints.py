@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import jbg
-from jbg._staging import staged
+from jbg._staging import replace, scratch_near
 from jbg.study.settings import Cell, text_of
 
 FORMAT = 2
@@ -71,8 +71,10 @@ def _read(path: Path, with_arrays: bool) -> Stored:
 
 
 def save(path: Path, record: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-    with staged(path.parent) as scratch, (scratch / path.name).open("wb") as file:
-        np.savez(file, *arrays.values(), record=json.dumps(record | {"arrays": list(arrays)}))
+    with scratch_near(path.parent) as scratch:
+        with (scratch / path.name).open("wb") as file:
+            np.savez(file, *arrays.values(), record=json.dumps(record | {"arrays": list(arrays)}))
+        replace(scratch / path.name, path)
 
 
 def require_same(path: Path, stored: dict[str, Any], wanted: dict[str, Any], replays: Callable[[], bool]) -> None:

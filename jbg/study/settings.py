@@ -45,12 +45,12 @@ def text_of(labels: Any) -> str:
 
 def as_argument(value: Any) -> Any:
     """A setting as floats that a program can take, or None if it is anything else or they would not hold it."""
-    leaves, structure = jax.tree.flatten(value)
+    leaves = jax.tree.leaves(value)
     limits = np.finfo(jax.dtypes.canonicalize_dtype(float))
 
     def holds(leaf: Any) -> bool:
         if isinstance(leaf, int | np.integer):
-            return not isinstance(leaf, bool) and abs(leaf) < _EXACT_WHOLE
+            return not isinstance(leaf, bool) and abs(int(leaf)) < _EXACT_WHOLE
         if not isinstance(leaf, float | np.floating | np.ndarray | jax.Array):
             return False
         if not jnp.issubdtype(getattr(leaf, "dtype", float), jnp.floating):
@@ -60,7 +60,7 @@ def as_argument(value: Any) -> Any:
 
     if not leaves or not all(map(holds, leaves)):
         return None
-    return structure.unflatten(float(leaf) if isinstance(leaf, int | np.integer) else leaf for leaf in leaves)
+    return jax.tree.map(lambda leaf: float(leaf) if isinstance(leaf, int | np.integer) else leaf, value)
 
 
 def widest_trace(trace: Callable[[list[str]], Any], cell: Cell) -> tuple[list[str], Any]:

@@ -52,7 +52,7 @@ def table(
     if needs_replicates and any(cell.results is None for cell in cells):
         raise ValueError("quantiles, versus and ratios need the replicates: run the study with keep=True")
 
-    rows = []
+    rows: list[dict[str, Any]] = []
     for cell in cells:
         named = [(path, name, measure) for path, found in cell.measures.items() for name, measure in found.items()]
         if needs_replicates:

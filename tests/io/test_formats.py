@@ -96,8 +96,8 @@ def test_nothing_is_unpickled(tmp_path, save):
 
 
 def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
-    path = write(tmp_path / "a.sgy")
-    monkeypatch.setitem(sys.modules, "segyio", None)
+    path = write(tmp_path / "a.wav")
+    monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[all\]"'):
         io.read(path)
 

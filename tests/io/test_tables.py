@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jbg import io
-from jbg.io import cells
+from jbg.io import writing
 
 TIME = 2.5 + 0.25 * np.arange(8)
 VALUES = np.array([[0.5, -1.25, 0.0625, 3, -0.75, 1500.5, 0.125, -2], [1, 2.5, -3, 0.25, 0, 1, -1, 0.5]])
@@ -93,7 +93,7 @@ def test_a_bad_table_names_the_cause(tmp_path, text, cause):
 
 
 def test_names_stay_text_in_a_spreadsheet(tmp_path):
-    cells.write(tmp_path / "out.csv", {"=1+1": [-1.5], "name": ["@SUM(A1)"]})
+    writing.write(tmp_path / "out.csv", {"=1+1": [-1.5], "name": ["@SUM(A1)"]})
     assert list(csv.reader((tmp_path / "out.csv").read_text().splitlines())) == [
         ["'=1+1", "name"],
         ["-1.5", "'@SUM(A1)"],
