@@ -2,13 +2,15 @@
 
 import tempfile
 import time
-from collections.abc import Iterator
+import tracemalloc
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 import jbg
 from experiments.benchmarks.timing import peak_mb, run_command, timed
@@ -51,6 +53,30 @@ def sweep(cells: int, count: int, n: int) -> Iterator[dict[str, Any]]:
     yield {"method": "every cell", "seconds": many, "ratio": many / one}
 
 
+def reading(rows: int, columns: int) -> Iterator[dict[str, Any]]:
+    """A CSV of a time column and traces, into one array. Memory is the most that the call allocates."""
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(rows, columns - 1))).add_prefix("trace_")
+    table.insert(0, "time_s", np.arange(rows) / 1000)
+
+    def ours(path: Path) -> np.ndarray:
+        recording = jbg.io.read(path)
+        return recording.load(np.arange(len(recording.names)))
+
+    def measured(read: Callable[[Path], Any], path: Path) -> tuple[float, float]:
+        seconds = timed(partial(read, path)).seconds
+        tracemalloc.start()
+        read(path)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return seconds, peak / 1e6
+
+    with tempfile.TemporaryDirectory() as folder:
+        table.to_csv(path := Path(folder) / "table.csv", index=False, float_format="%.7g")
+        found = {"jbg": measured(ours, path), "pandas": measured(pd.read_csv, path)}
+    for method, (seconds, peak) in found.items():
+        yield {"method": method, "seconds": seconds, "ratio": seconds / found["jbg"][0], "peak_mb": peak}
+
+
 def memory(count: int, n: int, taps: int) -> Iterator[dict[str, Any]]:
     """One blind call, compilation included. A large batch runs at the least effort, which needs the same memory."""
     wavelet = np.random.default_rng(0).normal(size=taps)
@@ -79,6 +105,7 @@ MEASURES: dict[str, tuple[Any, list[tuple[int, ...]]]] = {
     "study": (runner, [(1 << 21, 70)]),
     "study_on_one_core": (runner, [(1 << 21, 70)]),
     "sweep": (sweep, [(20, 1000, 70)]),
+    "reading": (reading, [(1_000_000, 4), (1000, 2000)]),
     "first_results": (first_results, [(1, 600, 20), (12, 600, 20)]),
     "memory": (memory, [(1, 1_000_000, 64), (100_000, 200, 10)]),
 }

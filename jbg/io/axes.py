@@ -1,7 +1,7 @@
 """From a file's list of times or places to its axis: its unit, its direction and its gaps."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,9 @@ COUNT_NAME = re.compile(r"\W*((samples?|index|idx|frames?|tap|n|no|sequence|poin
 _RATES = ("fs", "sr", "fps", "hertz", "samplerate", "samplingrate", "samplingfrequency", "framerate")
 _INTERVALS = ("dt", "increment", "sampleinterval", "samplinginterval")
 _STARTS = ("t0", "start", "starttime", "startingtime")
+_SPREADSHEET_1970 = 25569
 _OFF_GRID = 0.25  # of a step, by which a step may miss a whole number of them
+_ROUNDED_SHARE = 0.1  # Long steps that are rarer than this are gaps.
 _LEAST_GAP = 3  # times both its neighbours, on an axis that has no grid
 
 
@@ -41,10 +43,11 @@ class Axis(NamedTuple):
     length: int
     fields: dict[str, Any]
 
-    def spread(self, traces: np.ndarray) -> np.ndarray:
-        """Rows as the file has them, in order and with NaN in the gaps."""
+    def spread(self, traces: Sequence[np.ndarray]) -> np.ndarray:
+        """Traces as the file has them, as rows in order and with NaN in the gaps."""
         whole = np.full((len(traces), self.length), np.nan)
-        whole[:, self.places] = traces
+        for row, trace in zip(whole, traces, strict=True):
+            row[self.places] = trace
         return whole
 
 
@@ -90,7 +93,10 @@ def from_values(values: np.ndarray, name: str, traces: int, where: Callable[[int
         raise ValueError(f"{where(int(np.argmin(np.isfinite(values))))}: the time column {name!r} has no time")
     if len(values) < 2:
         return Axis(slice(None), len(values), {})
-    falls = values[-1] < values[0]
+    interval = (values[-1] - values[0]) / (len(values) - 1)
+    if interval > 0 and _is_even(values, np.arange(len(values), dtype=float), interval):
+        return Axis(slice(None), len(values), unit | {"start": values[0], "interval": interval})
+    falls = interval < 0
     places, values = _places(-values if falls else values, name, where)
     missing = places[-1] + 1 - len(values)
     if missing * traces > MOST_MISSING:
@@ -107,9 +113,16 @@ def from_values(values: np.ndarray, name: str, traces: int, where: Callable[[int
     start = values[order][0]
     interval = (values[order][-1] - start) / (length - 1)
     fields = unit | {"start": start, "interval": interval}
-    if np.max(np.abs(start + interval * places - values)) > abs(interval) / 1000 + 2 * np.spacing(abs(start)):
+    if not _is_even(values, places.astype(float), interval):
         fields["positions"] = np.interp(np.arange(length), places[order], values[order])
     return Axis(places, length, fields)
+
+
+def _is_even(values: np.ndarray, places: np.ndarray, interval: float) -> bool:
+    """Whether the values are on a line, to a thousandth of a step. It overwrites `places`, which may be large."""
+    places *= interval
+    places -= values
+    return bool(np.ptp(places) < abs(interval) / 1000 + 4 * np.spacing(abs(values[0])))
 
 
 def _numbers(values: np.ndarray, name: str) -> tuple[np.ndarray, dict[str, Any]]:
@@ -124,6 +137,8 @@ def _numbers(values: np.ndarray, name: str) -> tuple[np.ndarray, dict[str, Any]]
             return elapsed, {"unit": f"s since {values[0]} UTC", "seconds": 1.0}
         return first + elapsed, {"unit": POSIX_SECONDS, "seconds": 1.0}
     values, unit = values.astype(float, copy=False), unit_in(name)
+    if re.fullmatch(r"(?i)date\W*(time)?", name) and 20_000 < values[0] < 80_000:  # a spreadsheet's count of days
+        return np.round(86400 * (values - _SPREADSHEET_1970), 3), {"unit": POSIX_SECONDS, "seconds": 1.0}
     if unit:
         return values, {} if "seconds" not in unit and COUNT_NAME.fullmatch(name.replace("_", " ")) else unit
     if values[0] >= 1e9:  # A time with no unit that is this large counts from 1970, in some power of 1000.
@@ -144,7 +159,8 @@ def _places(values: np.ndarray, name: str, where: Callable[[int], str]) -> tuple
     digit = np.min(steps[steps > 0], initial=np.inf)
     slope, intercept = np.polyfit(count, values - values[0], 1)
     spread = np.ptp(values - slope * count)
-    if least >= 0 and min(np.sum(steps > 1.001 * least), np.sum(steps < 0.999 * most)) > 2 and spread <= 1.1 * digit:
+    uneven = min(np.mean(steps > 1.001 * least), np.mean(steps < 0.999 * most))
+    if least >= 0 and uneven > max(2 / len(steps), _ROUNDED_SHARE * (least > 0)) and spread <= 1.3 * digit:
         return count, values[0] + intercept + slope * count
     if least <= 0:
         raise ValueError(

@@ -9,6 +9,7 @@ from jbg.io import axes, cells
 from jbg.io.recording import numbered
 
 _UNIT = re.compile(r"[\[(].*[\])]|-?|[pnµμumkM]?(V|A|Pa|Hz|N|W|m|g|s|[Vv]olts?)|%|°.|counts?|a\.u\.")
+_WITH_UNIT = re.compile(r"[-+]?\d+([.,]\d+)? ?([pnµμumkM]?(s|V|A|Pa|Hz|m|g)|min|h|%|°.)")
 _MOST_STRAYS = 3  # rows of a preamble that look like data
 
 
@@ -45,6 +46,9 @@ def block_of(lines: list[str], delimiter: str, header: bool | None) -> Block:
         body.pop(0)
 
     columns = list(itertools.zip_longest(*(looks[line] for line in body), fillvalue="m"))
+    for column, cell in enumerate(rows[middle]):
+        if _WITH_UNIT.fullmatch(cell) and len({rows[line][column] for line in alike}) > max(len(alike) / 2, 2):
+            raise ValueError(f"line {middle + 1}, column {column + 1}: {cell!r} has a unit; move it to the header")
     above = [row for line, row in rows.items() if line < body[0] and header is not False]
     names, units = (row + [""] * (len(columns) - len(row)) for row in _header(above, keys, len(rows[middle])))
     return Block(body[0], "".join(map(_column_kind, columns)), names, units)
@@ -52,7 +56,7 @@ def block_of(lines: list[str], delimiter: str, header: bool | None) -> Block:
 
 def _is_heading(row: list[str], kinds: str) -> bool:
     titles = kinds[0] == "w" or ("n" not in kinds and "t" not in kinds and "w" in map(cells.kind_of, row))
-    return titles or (len(row) > 1 and {*row} == {"-"}) or ("n" not in kinds and "w" in kinds)
+    return titles or {*row} - {""} == {"-"} or ("n" not in kinds and "w" in kinds)
 
 
 def _column_kind(kinds: tuple[str, ...]) -> str:
@@ -80,7 +84,7 @@ def _is_header(lines: list[str], rows: dict[int, list[str]], body: list[int]) ->
 
 def _header(above: list[list[str]], keys: list[int], width: int) -> tuple[list[str], list[str]]:
     """The names and the units, from the rows above a block whose rows have `width` cells."""
-    above = [row[1:] if row[0] == "#" and row[1:] else [row[0].lstrip("# "), *row[1:]] for row in above[-3:]]
+    above = [row[1:] if row[0] in ("#", "%") and row[1:] else [row[0].lstrip("#% "), *row[1:]] for row in above[-3:]]
     for names, units in itertools.pairwise(above):
         first, *others = units[keys[0] : keys[-1] + 1] or [""]
         unitlike = any(others or [first]) and all(map(_UNIT.fullmatch, others or [first]))

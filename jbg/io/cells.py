@@ -35,14 +35,14 @@ _DAY = r"\d{1,4}[-/.](\d\d?|[a-z]{3,9})[-/.]\d{1,4}|(\d\d? [a-z]{3,9}|[a-z]{3,9}
 _TIME = re.compile(rf"(([a-z]+,? )?({_DAY}))?[ ,T]*({CLOCK} ?([ap]m)? ?(z|utc|gmt)? ?([-+][\d:]+)?)?", re.I)
 _GROUPING = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))")
 _ONLY_DECIMAL = re.compile(r"[-+]?(0?[.,]\d+|\d{4,}[.,]\d+|\d+[.,](\d{0,2}|\d{4,}))|.*[ed].*", re.I)
-_BLOCK, _FEWEST_LINES, MOST_LINES = 1 << 17, 8, 1000
+_BLOCK, _FEWEST_LINES, MOST_LINES = 1 << 16, 6, 1000
 
 
 def head_of(path: Path) -> tuple[list[str], str]:
     """The first lines, and the encoding."""
     with path.open("rb") as file:
         start = b""
-        while start.count(b"\n") + start.count(b"\r") < 2 * _FEWEST_LINES and (block := file.read(_BLOCK)):
+        while max(map(start.count, b"\n\r")) < _FEWEST_LINES and (block := file.read(_BLOCK)):
             start += block
         whole = not file.read(1)
     text = UnicodeDammit(start if whole else start.rstrip(bytes(range(128, 256))), user_encodings=["utf-8", "cp1252"])

@@ -12,6 +12,7 @@ from jbg.io.recording import Layout
 _PLACE = re.compile(
     r"\b(x|z|depth|dist|range|pos|wave|shift|raman|freq|energy|mass|ppm|angle|2.?theta|lag|delay)", re.I
 )
+_SAMPLED_ROWS = 100_000
 _FEWEST_STEPS = 10  # Fewer may all rise by chance.
 
 
@@ -54,7 +55,7 @@ def _listed_axes(frame: pd.DataFrame, numeric: list[int], titles: list[str], lay
         title = titles[column].replace("_", " ")
         leads = place == len(counters)
         timed = axes.TIME_NAME.search(title) or re.match(r"(?i)t\b", title)
-        if not (leads or timed) or not len(steps := np.diff(frame[column].dropna().to_numpy())):
+        if not (leads or timed) or not len(steps := np.diff(frame[column].head(_SAMPLED_ROWS).dropna().to_numpy())):
             continue
         # A damaged time is still a time, and is refused at its line.
         one_way = steps.any() and max(np.mean(steps >= 0), np.mean(steps <= 0)) > 0.9

@@ -13,7 +13,7 @@ _DAY = np.timedelta64(86400, "s")
 
 def parsed(columns: pd.DataFrame, day_first: bool | None) -> np.ndarray:
     """A column of dates, of clock times or one of each, as `datetime64` in UTC; with no day, as `timedelta64`."""
-    text = columns.iloc[:, 0].astype(str).str.strip()
+    text = columns.iloc[:, 0].fillna("").astype(str).str.strip()
     if columns.shape[1] > 1 and ":" not in text.iloc[0]:
         text += " " + columns.iloc[:, 1].astype(str)
     text = text.str.replace(r"(?<=:\d\d),(?=\d)", ".", regex=True) if "," in text.iloc[0] else text

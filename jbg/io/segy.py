@@ -1,7 +1,7 @@
 """SEG-Y, and SU, which is its traces alone. Both are mapped as NumPy records.
 
-segyio only converts IBM's floats. Its own reader miscounts the traces of revision 2, and trusts fields that older
-revisions left free.
+segyio 1.9 miscounts the traces of revision 2, trusts fields that older revisions left free, and stops SU at 32,767
+samples. The tests still check against it.
 """
 
 import struct
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jbg import extras
 from jbg.io.recording import Layout, Recording, Result, in_place, numbered
 
 _IBM_FLOAT, _IEEE_FLOAT = 1, 5
@@ -141,16 +140,21 @@ def _lengths_differ(path: Path, frame: _Frame) -> bool:
     return place == frame.stop > frame.start
 
 
+def _from_ibm(words: np.ndarray) -> np.ndarray:
+    """A sign, a power of 16 in excess of 64, and a fraction of 24 bits."""
+    power = (words >> 24 & 127).astype(int) - 64
+    return np.where(words >> 31, -1, 1) * np.ldexp((words & 0xFFFFFF).astype(float), 4 * power - 24)
+
+
 def _recording(path: Path, frame: _Frame, starts: np.ndarray, microseconds: float) -> Recording:
     """Dead and auxiliary traces keep their numbers, and have no samples."""
     traces = frame.traces(path)
     dead = np.isin(traces["code"], _NOT_DATA)
     dead &= not dead.all()  # Then the field has some other use.
-    segyio: Any = extras.require("segyio", "reading IBM floats") if frame.number_format == _IBM_FLOAT else None
 
     def load(rows: np.ndarray) -> np.ndarray:
         samples = traces["samples"][rows]
-        samples = segyio.tools.native(samples.astype(">u4").view(np.float32)) if segyio else samples
+        samples = _from_ibm(samples) if frame.number_format == _IBM_FLOAT else samples
         return np.where(dead[rows, None], np.nan, samples.astype(float))
 
     def save(target: Path, result: Result) -> None:

@@ -1,8 +1,10 @@
 """Sampled signals with a rate of their own: WAV through libsndfile, and Axon's ABF through pyABF."""
 
+import io
 import re
 import struct
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,16 +27,19 @@ def read_wav(path: Path, _: Layout) -> Recording:
     short_rf64 = start[:4] == b"RF64" and struct.unpack("<q", start[20:28])[0] + 8 > path.stat().st_size
     if short_rf64 or (declared and 0 < int(declared[1]) < _UNKNOWN_SIZE):
         raise ValueError("the file is cut short")
-    if not info.frames and path.stat().st_size > 1000:
-        raise ValueError("its header gives its data no length, as when it was written to a pipe; save it again")
+    source: Any = path
+    if not info.frames:  # libsndfile takes a size of 0 at its word, but reads a larger one to the file's end.
+        source = io.BytesIO(path.read_bytes().replace(b"data\0\0\0\0", b"data\xff\xff\xff\x7f", 1))
+    sound = soundfile.SoundFile(source)
 
     def load(rows: np.ndarray) -> np.ndarray:
-        return np.hstack([block.T[rows] for block in soundfile.blocks(path, _BLOCK, always_2d=True)])
+        sound.seek(0)
+        return np.hstack([block.T[rows] for block in sound.blocks(_BLOCK, always_2d=True)])
 
     def save(target: Path, result: Result) -> None:
         soundfile.write(target, result.signal.T, info.samplerate, "FLOAT")
 
-    return Recording(numbered(info.channels), info.frames, load, save, 0.0, 1 / info.samplerate, "s", 1.0)
+    return Recording(numbered(info.channels), sound.frames, load, save, 0.0, 1 / info.samplerate, "s", 1.0)
 
 
 def read_abf(path: Path, _: Layout) -> Recording:

@@ -38,8 +38,11 @@ def read(path: Path, layout: Layout) -> Recording:
     if layout.traces_in is None and title is None and labelled and len(traces) > max(2 * len(frame), 10):
         raise ValueError(f"it has {len(frame)} rows of {len(traces)} numbers; pass --traces-in rows, or columns")
 
+    arrays = {column: series.to_numpy() for column, series in frame.items()}
+    values = [arrays[column] for column in traces]
+
     def load(rows: np.ndarray) -> np.ndarray:
-        return axis.spread(frame[[traces[row] for row in rows]].to_numpy().T)
+        return axis.spread([values[row] for row in rows])
 
     pairs = zip(traces, numbered(len(traces)), strict=True)
     names = [re.sub(r"^'(?=\s*[=+@-])", "", block.names[column]) or number for column, number in pairs]
@@ -62,7 +65,7 @@ def _frame(opened: Callable[[], Any], head: list[str], delimiter: str, block: Bl
             skipinitialspace=True,
             decimal=mark,
             na_values=cells.MISSING,
-            dtype={column: object for column, kind in enumerate(block.kinds) if kind in "tw"},
+            dtype={column: object for column, kind in enumerate(block.kinds) if kind in "tw"} or None,
         )
     frame.index += block.start
     last = block.kinds.rindex("n")

@@ -2,13 +2,16 @@ import json
 import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import jbg
-from jbg.cli import main
+from jbg import _staging
+from jbg.cli import main, runtime
 
 SAMPLES, AMPLITUDES = np.array([[40, 100, 190], [60, 130, 170], [50, 120, 200]]), np.array([1.0, -0.7, 1.3])
 
@@ -18,12 +21,17 @@ def run(tmp_path_factory):
     """The command in its own process, since it changes JAX's settings."""
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
 
-    def run(*args):
+    def start(*args):
         command = [sys.executable, "-m", "jbg", *map(str, args)]
-        done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=400)
-        assert (done.returncode, done.stderr) == (0, "")
-        return done.stdout
+        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment)
 
+    def run(*args):
+        process = start(*args)
+        printed, errors = process.communicate(timeout=400)
+        assert (process.returncode, errors) == (0, "")
+        return printed
+
+    run.start = start
     run.cache = environment["XDG_CACHE_HOME"]
     return run
 
@@ -60,18 +68,7 @@ def test_results_are_in_the_file_s_terms_whatever_the_chunks_and_choices(run, ta
     assert (tmp_path / "a/figure.png").read_bytes().startswith(b"\x89PNG")
     assert not os.stat(f"{run.cache}/jbg").st_mode & 0o077
 
-    run(
-        "deconvolve",
-        table,
-        "--wavelet",
-        tmp_path / "a/wavelet.csv",
-        "--origin",
-        15,
-        "--chunk-size",
-        3,
-        "-o",
-        tmp_path / "b",
-    )
+    run("deconvolve", table, "--wavelet", tmp_path / "a/wavelet.csv", "--chunk-size", 3, "-o", tmp_path / "b")
     pd.testing.assert_frame_equal(strong_events(tmp_path / "b"), events)
     run("deconvolve", table, "--ricker", 25, "--origin", "onset", "-o", tmp_path / "b", "--force")
     early = 15 - np.argmax(np.abs(jbg.ricker(0.1)) >= 0.1)
@@ -97,6 +94,78 @@ def test_a_folder_of_unequal_files_compiles_nothing_more_and_ignores_number_type
     assert set(os.listdir(f"{run.cache}/jbg")) == compiled
     assert (tmp_path / "out/a.npy/events.csv").read_text() == (tmp_path / "out/b.npy/events.csv").read_text()
     assert np.load(tmp_path / "out/c.npy/signal.npy").shape == (2, 211)
+
+
+def test_a_folder_runs_past_a_bad_file_and_then_does_only_what_is_left(run, table, tmp_path):
+    folder, out = tmp_path / "in", tmp_path / "out"
+    folder.mkdir()
+    (folder / "a.csv").write_text("t,x\n" + "".join(f"{k / 250},0\n" for k in range(240)))
+    (folder / "b.csv").write_text(table.read_text())
+    process = run.start("deconvolve", folder, "--ricker", 25, "-o", out)
+    errors = process.communicate()[1].splitlines()
+    assert process.returncode == 1 and "a.csv: no trace" in errors[0] and "1 of 2 files" in errors[1]
+    assert os.listdir(out) == ["b.csv"]
+    written = (out / "b.csv/events.csv").stat().st_mtime_ns
+    (folder / "a.csv").write_text(table.read_text())
+    assert "b.csv: already done" in run("deconvolve", folder, "--ricker", 25, "-o", out)
+    assert (out / "b.csv/events.csv").stat().st_mtime_ns == written and len(strong_events(out / "a.csv")) == 9
+    assert run.start("deconvolve", folder, "--ricker", 20, "-o", out).communicate()[1].count("--force") == 2
+
+    np.save(tmp_path / "c.npy", pd.read_csv(table).a)
+    run("deconvolve", tmp_path / "c.npy", "--ricker", 25, "--sample-rate", 250, "-o", out / "a.csv", "--force")
+    assert [path.name for path in (out / "a.csv").glob("signal*")] == ["signal.npy"]
+
+
+def test_of_two_runs_into_one_folder_one_is_refused_and_a_stopped_one_leaves_nothing(run, table, tmp_path):
+    both = [run.start("deconvolve", table, "--ricker", 25, "--seed", seed, "-o", tmp_path / "out") for seed in (0, 1)]
+    assert sorted(process.wait() for process in both) == [0, 1]
+    assert both[json.loads((tmp_path / "out/summary.json").read_text())["seed"]].returncode == 0
+    process = run.start("deconvolve", table, "--ricker", 25, "--effort", 100, "-o", tmp_path / "stopped")
+    while process.poll() is None and not list(tmp_path.glob(".jbg-*/work")):
+        time.sleep(0.05)
+    process.terminate()
+    assert process.wait(60) == 143 and sorted(os.listdir(tmp_path)) == ["in.csv", "out"]
+
+
+def test_a_locked_output_leaves_the_earlier_results_whole(tmp_path, monkeypatch):
+    old, new = ([tmp_path / age / name for name in "ab"] for age in ("old", "new"))
+    for path in old + new:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(path.parent.name)
+    replace = Path.replace
+
+    def locked(path, target):
+        if path == new[1]:
+            raise PermissionError(target)
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", locked)
+    with pytest.raises(PermissionError):
+        _staging.publish(new, tmp_path / "old", lambda: old)
+    assert {path: path.read_text() for path in (tmp_path / "old").iterdir()} == dict.fromkeys(old, "old")
+
+
+def test_the_cache_mends_a_truncated_entry_and_keeps_to_its_size(run, table, tmp_path, monkeypatch):
+    run("deconvolve", table, "--ricker", 25, "-o", tmp_path / "a")
+    entries = list(Path(run.cache).glob("jbg/jit_trace_keys-*"))
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:100])
+    run("deconvolve", table, "--ricker", 25, "-o", tmp_path / "b")
+    assert min(entry.stat().st_size for entry in entries if entry.exists()) > 100
+    for age in range(3):
+        (tmp_path / f"{age}-cache").write_bytes(bytes(10))
+        os.utime(tmp_path / f"{age}-cache", (100 - age, 100))
+    monkeypatch.setattr(runtime, "_CACHE_BYTES", 25)
+    runtime._prune(tmp_path)
+    assert sorted(path.name for path in tmp_path.glob("*-cache")) == ["0-cache", "1-cache"]
+
+
+def test_each_gather_of_an_array_has_its_own_shared_wavelet(run, table, tmp_path):
+    traces = pd.read_csv(table)[["a", "=b", "c"]].to_numpy().T
+    np.save(tmp_path / "a.npy", [traces, np.gradient(traces, axis=1)])
+    run("deconvolve", tmp_path / "a.npy", "--wavelet-length", 31, "--shared", "-o", tmp_path / "out")
+    wavelets = pd.read_csv(tmp_path / "out/wavelet.csv", index_col="tap").to_numpy().T
+    assert np.unique(wavelets, axis=0, return_inverse=True)[1].tolist() in ([0, 0, 0, 1, 1, 1], [1, 1, 1, 0, 0, 0])
 
 
 def test_a_shared_wavelet_is_learned_from_the_file(run, table, tmp_path):
@@ -152,6 +221,9 @@ def test_the_demo_beats_the_paper(run):
         ("in.csv --ricker 25 --window 300: -o out", "--window"),
         ("in.csv --ricker 25 --traces z -o out", "no trace 'z'"),
         ("in.csv --ricker 25 --origin peak -o out", "or onset"),
+        ("in.csv --ricker 25 --effort 1e6 -o out", "at most 100"),
+        ("in.csv --ricker 25 --array y -o out", "does not apply"),
+        ("tall.npy --ricker 25 --sample-rate 250 -o out", "--traces-in"),
         ("in.csv --ricker 25 -o old", "--force"),
         ("in.csv --ricker 25 -o bad.csv", "is a file"),
         ("old/signal.csv --ricker 25 -o old --force", "replace the input"),
@@ -160,6 +232,7 @@ def test_the_demo_beats_the_paper(run):
 def test_a_refusal_is_one_line_and_changes_nothing(table, tmp_path, monkeypatch, args, cause):
     (tmp_path / "bad.csv").write_text("x\n1\nten\n2\n3\n")
     (tmp_path / "plain.csv").write_text("1\n5\n2\n")
+    np.save(tmp_path / "tall.npy", np.ones((200, 10)))
     (tmp_path / "old").mkdir()
     (tmp_path / "old/signal.csv").write_text(table.read_text())
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}

@@ -368,3 +368,8 @@ def test_short_traces_borrow_their_gather_s_colour_and_rate():
 def test_bad_options_are_named(name, options):
     with pytest.raises(ValueError, match=name):
         jbg.deconvolve(KEY, np.ones((3, 50)), **options)
+
+
+def test_traces_in_columns_are_refused_under_a_longer_wavelet():
+    with pytest.raises(ValueError, match="last axis"):
+        jbg.deconvolve(jax.random.key(0), np.ones((200, 10)), wavelet=jbg.ricker(0.1))

@@ -95,6 +95,13 @@ def test_nothing_is_unpickled(tmp_path, save):
         io.read(path)
 
 
+def test_ibm_floats_are_what_segyio_reads(tmp_path):
+    traces = (TRACES * 10.0 ** np.random.default_rng(0).uniform(-20, 20, TRACES.shape)).astype(np.float32)
+    segyio.tools.from_array2D(str(tmp_path / "a.sgy"), traces, format=1)
+    with segyio.open(tmp_path / "a.sgy") as file:
+        np.testing.assert_array_equal(everything(io.read(tmp_path / "a.sgy")), file.trace.raw[:])
+
+
 def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
     path = write(tmp_path / "a.wav")
     monkeypatch.setitem(sys.modules, "soundfile", None)

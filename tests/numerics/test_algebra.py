@@ -5,7 +5,7 @@ import pytest
 from scipy import linalg, stats
 
 from jbg._backend import streams
-from jbg._numerics import arrays, gamma, regression, toeplitz
+from jbg._numerics import arrays, checks, gamma, regression, toeplitz
 
 
 def regressed(columns, data, dtype):
@@ -58,3 +58,8 @@ def test_a_choice_follows_its_weights():
     weights = jnp.array([0.0, 3, 0, 1, 4, 0])
     chosen = jax.vmap(arrays.choose, (None, 0))(weights, (jnp.arange(800) + 0.5) / 800)
     np.testing.assert_array_equal(np.bincount(chosen, minlength=6), 100 * weights)
+
+
+def test_a_list_of_masked_arrays_keeps_its_masks():
+    gap = np.ma.masked_equal(np.array([1, -(2**31), 3], np.int32), -(2**31))
+    np.testing.assert_array_equal(checks.real_array("traces", [[gap, [4, 5, 6]]]), [[[1, np.nan, 3], [4, 5, 6]]])
