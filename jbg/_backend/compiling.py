@@ -7,18 +7,18 @@ the same way. The mark changes speed, never results.
 
 import functools
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jbg._backend.devices import on_cpu
-
-# The mark is not a documented interface, so it is used only on releases that pass our tests with it.
-_TESTED_RELEASES = ((0, 10), (0, 12))
 
 # XLA hands reductions from this size on to a library, which a single kernel cannot call.
 LIBRARY_SIZE = 4096
@@ -41,6 +41,15 @@ _IDLE_PASSES = (
     "while-loop-invariant-code-motion",
     "while-loop-trip-count-annotator",
 )
+_QUICK_OPTIONS = {
+    "xla_cpu_use_fusion_emitters": False,  # The older emitters are quicker, where they still exist.
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    "xla_disable_hlo_passes": ",".join(_IDLE_PASSES),
+}
+# Newer releases of XLA drop the mark from a loop over arrays much larger than this.
+_LOOP_BYTES = 96_000
+_SHORTEST_BLOCK = 256  # Steps that fill a shorter one are large enough to do without the mark.
 
 
 def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,7 +61,7 @@ def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     trace = jax.make_jaxpr(function, return_shape=True)
 
     def call(*args: Any) -> Any:
-        if not (on_cpu() and jax.__version_info__[:2] in _TESTED_RELEASES):
+        if not (on_cpu() and _takes_the_mark()):
             return plain(*args)
         closed, like = trace(*args)
         results = _kernel_of(closed.jaxpr)([*closed.consts, *jax.tree.leaves(args)])
@@ -110,21 +119,61 @@ def _marked(plain: Callable[[list], list]) -> Callable[[list], list]:
     return differentiable
 
 
+def in_blocks(run: Callable[..., Any], carry: Any, inputs: Any, numbers: int, reverse: bool = False) -> Any:
+    """The outputs of a scan, run(carry, inputs) -> (carry, outputs), as one kernel for each block of its steps.
+
+    A step reads or writes at most `numbers` of any one array.
+    """
+    kernel = single_kernel(run)
+    first = jax.tree.leaves(inputs)[0]
+    steps = len(first)
+    longest = _LOOP_BYTES // (numbers * first.dtype.itemsize)
+    if steps <= longest or longest < _SHORTEST_BLOCK or not on_cpu():
+        return kernel(carry, inputs)[1]
+    count = -(-steps // longest)
+    extra = -steps % count
+
+    def blocked(values: jax.Array) -> jax.Array:
+        padding = [(extra, 0) if reverse else (0, extra)] + [(0, 0)] * (values.ndim - 1)
+        return jnp.pad(values, padding, "edge").reshape(count, -1, *values.shape[1:])
+
+    outputs = lax.scan(kernel, carry, jax.tree.map(blocked, inputs), reverse=reverse)[1]
+    start = extra if reverse else 0
+    return jax.tree.map(lambda values: lax.collapse(values, 0, 2)[start : start + steps], outputs)
+
+
 def sum_needs_library(values: jax.Array) -> bool:
     """Whether a reduction of these values would keep a function from being one kernel."""
     return on_cpu() and values.size >= LIBRARY_SIZE
 
 
+@functools.cache
 def quick_options() -> dict[str, Any]:
-    """Settings that compile a large program sooner on a CPU. JAX 0.10 still has XLA's older, quicker emitters."""
-    if jax.__version_info__[:2] != (0, 10):
-        return {}
-    return {
-        "xla_cpu_use_fusion_emitters": False,
-        "xla_backend_optimization_level": 1,
-        "xla_cpu_enable_concurrency_optimized_scheduler": False,
-        "xla_disable_hlo_passes": ",".join(_IDLE_PASSES),
-    }
+    """Those of the settings that compile a large program sooner on a CPU which the installed XLA has."""
+    if _computes(lambda values: values, _QUICK_OPTIONS):
+        return _QUICK_OPTIONS
+    return {name: value for name, value in _QUICK_OPTIONS.items() if _computes(lambda values: values, {name: value})}
+
+
+@functools.cache
+def _takes_the_mark() -> bool:
+    """The mark is not a documented interface, so it is tried on a small loop first."""
+    rotated = _marked(jax.jit(lambda values: [lax.fori_loop(0, 3, lambda _, x: jnp.roll(x, 1), values[0])]))
+    return _computes(lambda values: rotated([values])[0], {})
+
+
+def _computes(identity: Callable[[jax.Array], jax.Array], options: dict[str, Any]) -> bool:
+    """Whether XLA compiles a function that should leave three numbers as they are, and it does."""
+    values = np.arange(3, dtype=np.float32)
+
+    def attempt() -> bool:
+        try:
+            return np.array_equal(jax.jit(identity).lower(values).compile(options)(values), values)
+        except jax.errors.JaxRuntimeError:
+            return False
+
+    with ThreadPoolExecutor(1) as thread:  # A new thread is outside any trace or mesh.
+        return thread.submit(attempt).result()
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbg._backend import batching, compiling
+from jbg._backend import batching, compiling, stored
 from jbg._backend.batching import Kernel
 from jbg._backend.devices import cores, on_cpu
 
@@ -93,7 +93,7 @@ def ahead(calls: Iterable[Item], count: int) -> Iterator[Item]:
 
 @functools.lru_cache(64)
 def _program(
-    kernel: Kernel, options: tuple, structure: Any, impls: tuple, shapes: tuple, _precise: bool
+    kernel: Kernel, options: tuple, structure: Any, impls: tuple, shapes: tuple, precise: bool
 ) -> tuple[Any, Future]:
     """The shapes of the kernel's results for one replicate, and the kernel on its way to being compiled."""
 
@@ -102,9 +102,13 @@ def _program(
         args = [leaf if impl is None else jax.random.wrap_key_data(leaf, impl=impl) for leaf, impl in pairs]
         return kernel(*options, *jax.tree.unflatten(structure, args))
 
+    entry = stored.entry_of(kernel.__module__, kernel.__name__, options, structure, impls, shapes, precise)
     with jax.set_mesh(None):
+        if (program := stored.load(entry)) is not None:
+            return program.out_info, _COMPILERS.submit(lambda: program)
         lowered = jax.jit(one).lower(*shapes)
-    return lowered.out_info, _COMPILERS.submit(lowered.compile, compiling.quick_options())
+    settings = compiling.quick_options()
+    return lowered.out_info, _COMPILERS.submit(lambda: stored.save(entry, lowered.compile(settings)))
 
 
 def _is_key(leaf: Any) -> bool:

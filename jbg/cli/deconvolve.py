@@ -19,7 +19,7 @@ _LIBRARY_OPTIONS = ("positive", "min_distance", "effort", "noise_var", "noise_or
 
 def write_results(job: Job, settings: Settings, chunk_size: int | None, folder: Path) -> list[str]:
     """Returns what to tell the user."""
-    runtime.start()
+    runtime.start(deconvolves=True)
     report = Report(job, settings, folder)
     with progress(job.path.name, len(job.rows)) as advance:
         for places in _gathers(job, settings):

@@ -17,7 +17,7 @@ _PAPER = {"paper, Student-t start": (0.0052, 0.2347, 0.78, 2.20), "paper, random
 
 
 def run(count: int, seed: int) -> None:
-    runtime.start()
+    runtime.start(deconvolves=True)
     console, began = Console(), time.perf_counter()
     wavelet_key, data_key, fit_key = jax.random.split(jax.random.key(seed), 3)
     wavelets = 2 * jax.random.normal(wavelet_key, (count, _TAPS))

@@ -15,6 +15,7 @@ import numpy as np
 import platformdirs
 
 import jbg
+from jbg._backend import stored
 
 _SAMPLES_A_CHUNK = {"cpu": 1 << 15}  # for each device
 _SAMPLES_AN_ACCELERATOR_CHUNK = 1 << 23
@@ -23,7 +24,7 @@ _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for 
 
 
 @functools.cache
-def start() -> None:
+def start(deconvolves: bool) -> None:
     if jax.config.values["jax_num_cpu_devices"] < 1 and "host_platform_device_count" not in os.getenv("XLA_FLAGS", ""):
         with contextlib.suppress(RuntimeError):  # Called from a program that already computes, it keeps its devices.
             jbg.use_all_cores()
@@ -33,11 +34,18 @@ def start() -> None:
         cache = platformdirs.user_cache_path("jbg")
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.name != "posix" or (cache.stat().st_uid == os.getuid() and not cache.stat().st_mode & 0o077):
-            jax.config.update("jax_compilation_cache_dir", str(cache))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
-            warnings.filterwarnings("always", _UNREADABLE.pattern)
-            warnings.showwarning = functools.partial(_repairing, cache, warnings.showwarning)
+            if deconvolves and jax.default_backend() == "cpu":
+                stored.keep_in(cache)
+            else:
+                _use_jax_cache(cache)
             _prune(cache)
+
+
+def _use_jax_cache(cache: Path) -> None:
+    jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    warnings.filterwarnings("always", _UNREADABLE.pattern)
+    warnings.showwarning = functools.partial(_repairing, cache, warnings.showwarning)
 
 
 def _repairing(cache: Path, show: Callable[..., None], message: Any, *args: Any) -> None:

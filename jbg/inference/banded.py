@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg._backend.compiling import single_kernel
+from jbg._backend.compiling import in_blocks, single_kernel
 from jbg._backend.devices import branches_cheaply
 from jbg._backend.elementary import log
 from jbg._numerics import arrays
@@ -56,7 +56,7 @@ def innovations(
     taps, ring = len(wavelet), rings.of_taps(wavelet)
     size = len(ring)
 
-    def run(ring: Array, first: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array, Array]:
+    def run(carry: tuple, inputs: tuple[Array, ...]) -> tuple:
         twice = jnp.concatenate([ring, ring])
 
         def step(carry: tuple, now: tuple[Array, ...]) -> tuple:
@@ -73,11 +73,11 @@ def innovations(
             covariance = rings.with_row(covariance - link[:, None] * link, jnp.where(here, entering, 0), free)
             return (covariance, jnp.where(here, 0, mean), rings.after(slot, size)), (innovation, spread, state[::-1])
 
-        covariance = jnp.eye(size, dtype=ring.dtype)[..., None] * first
-        return lax.scan(step, (covariance, jnp.zeros_like(ring), jnp.int32(0)), inputs)[1]
+        return lax.scan(step, carry, inputs)
 
     first, later = arrays.pad(variances[:taps], 0, size - taps), arrays.pad(variances[taps:], 0, 1)
-    return single_kernel(run)(ring, first, (trace, noise, seen, later))
+    start = (jnp.eye(size, dtype=ring.dtype)[..., None] * first, jnp.zeros_like(ring), jnp.int32(0))
+    return in_blocks(run, start, (trace, noise, seen, later), ring.size if keep_means else ring[0].size)
 
 
 def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, shifts: Array | None = None) -> Pivots:
@@ -90,14 +90,14 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, sh
 
     others = np.tile(np.arange(ring.size) >= width, 2).astype(ring.dtype)
 
-    def run(ring: Array, weights: Array, inputs: tuple) -> Pivots:
+    def run(carry: tuple, inputs: tuple) -> tuple:
         twice = jnp.concatenate([ring, ring])
 
         def with_sample(matrix: Array, slot: Array, weight: Array) -> Array:
             return at(matrix, slot, 1) + weight * twice[0] * rings.turned(twice, slot)
 
         def step(carry: tuple, now: tuple[Array, ...]) -> tuple:
-            (matrix, row, right, slot), (weight, next_weight, weighted, variance, shift) = carry, now
+            (row, matrix, right, slot), (next_weight, weight, weighted, variance, shift) = carry, now
             g = rings.turned(twice, slot)
             d, z = at(row, slot), at(right, slot) + weighted * ring[0]
             z = z if shift is None else z + shift
@@ -108,14 +108,16 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, sh
             right = jnp.where(rings.at_slot(slot, size), 0, right + weighted * g - t * z * row)
             c = row.ravel() * rings.turned(jnp.asarray(others), slot * width)
             slot = rings.after(slot, size)
-            return (matrix, with_sample(matrix, slot, next_weight), right, slot), Pivots(d, z, c)
+            return (with_sample(matrix, slot, next_weight), matrix, right, slot), Pivots(d, z, c)
 
-        matrix = jnp.zeros((size, size, width), ring.dtype)
-        start = (matrix, weights[0] * ring[0] * ring, jnp.zeros_like(ring), jnp.int32(0))
-        return lax.scan(step, start, (weights, arrays.pad(weights, -1, 1), *inputs))[1]
+        matrix, _, slot = carry
+        row = with_sample(matrix, slot, inputs[0][0])
+        end, pivots = lax.scan(step, (row, *carry), (arrays.pad(inputs[0], -1, 1), *inputs))
+        return end[1:], pivots
 
     weights, weighted = (arrays.pad(values, 0, len(wavelet) - 1) for values in (weights, weights * trace))
-    return single_kernel(run)(ring, weights, (weighted, variances, shifts))
+    start = (jnp.zeros((size, size, width), ring.dtype), jnp.zeros_like(ring), jnp.int32(0))
+    return in_blocks(run, start, (weights, weighted, variances, shifts), ring.size)
 
 
 def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None = None) -> Marginals:
@@ -126,8 +128,10 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
     """
     sites, size, width = _shape_of(pivots)
 
-    def step(carry: tuple, now: tuple[Array, ...]) -> tuple[tuple, Marginals]:
-        (covariance, h, mean, slot), (site, z, c, t, *flip) = carry, now
+    times = single_kernel(rings.times)
+
+    def step(links: Array, carry: tuple, now: tuple[Array, ...]) -> tuple[tuple, Marginals]:
+        (h, covariance, mean, slot), (site, z, c, t, *flip) = carry, now
         c = c.reshape(size, width)
         a, b = rings.inner(h, c), z - rings.inner(mean, c)
         gain = jnp.zeros_like(t)
@@ -144,20 +148,24 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
         row = here * variance + (here - 1) * t * h
         covariance, mean = rings.with_row(covariance, row, slot), rings.with_slice(mean, t * b, slot, 0)
         in_order = lax.dynamic_slice_in_dim(jnp.concatenate([row, row]), slot, lags) if lags > 1 else variance[None]
-        h = single_kernel(rings.times)(covariance, at(pivots.c, jnp.maximum(site - 1, 0)))
-        return (covariance, h, mean, rings.before(slot, size)), Marginals(t * b, in_order, gain, a)
+        h = times(covariance, at(links, jnp.maximum(site - 1, 0)))
+        return (h, covariance, mean, rings.before(slot, size)), Marginals(t * b, in_order, gain, a)
 
-    def run(inputs: tuple[Array, ...]) -> Marginals:
-        mean = jnp.zeros((size, width), pivots.d.dtype)
-        start = (jnp.zeros((size, size, width), mean.dtype), mean, mean, jnp.int32((sites - 1) % size))
-        return lax.scan(step, start, inputs, reverse=True)[1]
+    def run(carry: tuple, inputs: tuple[Array, ...]) -> tuple:
+        links = inputs[1]
+        first = (times(carry[0], links[-1]), *carry)
+        numbered = (lax.iota(jnp.int32, len(links)), *inputs)
+        end, marginals = lax.scan(functools.partial(step, links), first, numbered, reverse=True)
+        return end[1:], marginals
 
     old = 1 + variances * pivots.d
-    inputs: tuple[Array, ...] = (lax.iota(jnp.int32, sites), pivots.z, pivots.c, variances / old)
+    inputs: tuple[Array, ...] = (pivots.z, pivots.c, variances / old)
     if flips is not None:
         new = 1 + flips.variances * pivots.d
         inputs += ((flips.variances - variances) / (old * new), new / old, flips.thresholds)
-    return single_kernel(run)(inputs)
+    mean = jnp.zeros((size, width), pivots.d.dtype)
+    start = (jnp.zeros((size, size, width), mean.dtype), mean, jnp.int32((sites - 1) % size))
+    return in_blocks(run, start, inputs, mean.size, reverse=True)
 
 
 def _flip_gain(a: Array, b: Array, change: Array, ratio: Array) -> Array:
@@ -189,12 +197,11 @@ def solve(pivots: Pivots, variances: Array, right: Array) -> Array:
         x = tz - t * rings.inner(ring, c.reshape(size, width))
         return (rings.with_slice(ring, x, slot, 0), rings.before(slot, size)), x
 
-    def run(t: Array, c: Array, right: Array) -> Array:
-        ring = jnp.zeros((size, width), t.dtype)
-        tz = lax.scan(forward, (ring, jnp.int32(0)), (t, c, right))[1]
-        return lax.scan(backward, (ring, jnp.int32((sites - 1) % size)), (t, c, tz), reverse=True)[1]
-
-    return single_kernel(run)(variances / (1 + variances * pivots.d), pivots.c, right)
+    t = variances / (1 + variances * pivots.d)
+    ring = jnp.zeros((size, width), t.dtype)
+    tz = in_blocks(functools.partial(lax.scan, forward), (ring, jnp.int32(0)), (t, pivots.c, right), ring.size)
+    last = (ring, jnp.int32((sites - 1) % size))
+    return in_blocks(functools.partial(lax.scan, backward, reverse=True), last, (t, pivots.c, tz), ring.size, True)
 
 
 def _shape_of(pivots: Pivots) -> tuple[int, int, int]:

@@ -78,7 +78,7 @@ def section(values: Any, ax: Any = None, times: Any = None, traces: Any = None, 
     blocks = np.pad(values, [(0, 0), (0, -len(times) % block)], constant_values=np.nan).reshape(len(values), -1, block)
     image = np.take_along_axis(blocks, np.argmax(np.nan_to_num(np.abs(blocks), nan=-1), 2)[..., None], 2)[..., 0]
     peaks = np.max(np.nan_to_num(np.abs(image), posinf=0), 1)
-    limit = 0.6 * np.median(peaks[peaks > 0]) if peaks.any() else 1
+    limit = 0.35 * np.median(peaks[peaks > 0]) if peaks.any() else 1
     edges = _at(times, np.minimum(block * np.arange(image.shape[1] + 1), len(times)) - 0.5)
     colours = "RdBu_r" if fit is None else "gray"
     ax.pcolormesh(np.arange(len(values) + 1) - 0.5, edges, image.T, cmap=colours, vmin=-limit, vmax=limit)

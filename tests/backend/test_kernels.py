@@ -1,3 +1,8 @@
+import os
+import re
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,6 +73,20 @@ def test_a_single_kernel_changes_no_result(size):
     found = jax.jit(lambda values: single_kernel(function)(values, values + 1, 0.5))(values)
     for actual, expected in zip(found, function(values, None, 0.5), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4)
+
+
+def test_this_xla_keeps_the_mark_on_a_long_filter():
+    """Without it the filter is ten times slower, and XLA says so only in its log."""
+    code = """
+import jax, numpy as np
+from jbg.inference import kalman
+for call in (kalman.log_likelihood, kalman.smooth):
+    assert "xla_cpu_small_call" in jax.jit(call).lower(np.ones(50_000), np.ones(10), 1.0, 1.0).compile().as_text()
+"""
+    logging = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "thunk_emitter=1", "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | logging)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert not re.findall(r"small call jit_kernel\S* as a call thunk: While body.*", done.stderr)
 
 
 def test_a_single_kernel_may_close_over_traced_values_and_pass_arguments_on():

@@ -146,12 +146,15 @@ def test_a_locked_output_leaves_the_earlier_results_whole(tmp_path, monkeypatch)
 
 
 def test_the_cache_mends_a_truncated_entry_and_keeps_to_its_size(run, table, tmp_path, monkeypatch):
-    run("deconvolve", table, "--ricker", 25, "-o", tmp_path / "a")
-    entries = list(Path(run.cache).glob("jbg/jit_trace_keys-*"))
-    for entry in entries:
-        entry.write_bytes(entry.read_bytes()[:100])
-    run("deconvolve", table, "--ricker", 25, "-o", tmp_path / "b")
-    assert min(entry.stat().st_size for entry in entries if entry.exists()) > 100
+    deconvolve = ("deconvolve", table, "--ricker", 25, "-o", tmp_path / "a", "--force")
+    for name, limit, arguments in [("jbg-*", 1e6, deconvolve), ("jit_*", 1e4, ("mixture", table))]:
+        printed = run(*arguments)
+        # The small entries, which are quick to compile again.
+        entries = [entry for entry in Path(run.cache).glob(f"jbg/{name}") if entry.stat().st_size < limit]
+        intact = {entry: entry.read_bytes() for entry in entries}
+        for entry, contents in intact.items():
+            entry.write_bytes(contents[:100])
+        assert run(*arguments) == printed and any(entry.exists() and entry.stat().st_size > 100 for entry in entries)
     for age in range(3):
         (tmp_path / f"{age}-cache").write_bytes(bytes(10))
         os.utime(tmp_path / f"{age}-cache", (100 - age, 100))

@@ -3,6 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.test_util import check_grads
+from scipy import sparse
+from scipy.sparse.linalg import splu
 
 from jbg.inference import kalman
 from tests import oracles
@@ -72,6 +74,21 @@ def test_weights_scale_the_noise_and_nan_is_missing(x64):
     for y, w in [(trace, weights), (np.where(weights > 0, trace, np.nan), np.where(weights > 0, weights, 1))]:
         np.testing.assert_allclose(kalman.log_likelihood(y, wavelet, variances, noise_var, w), likelihood, 1e-10)
         np.testing.assert_allclose(kalman.smooth(y, wavelet, variances, noise_var, w).mean, mean, atol=1e-10)
+
+
+def test_a_trace_long_enough_to_run_in_blocks_equals_a_banded_solve(x64):
+    trace, wavelet, variances, noise_var = problem(5, 13_001, 3)
+    variances += 1e-3
+    h = sparse.diags(wavelet[::-1], range(3), (13_001, 13_003))
+    system = splu((h.T @ h / noise_var + sparse.diags(1 / variances)).tocsc())
+    mean = system.solve(h.T @ trace / noise_var)
+    volume = (
+        np.log(np.abs(system.U.diagonal())).sum() + np.log(variances).sum() + 13_001 * np.log(2 * np.pi * noise_var)
+    )
+    args = trace, wavelet, variances, noise_var
+    np.testing.assert_allclose(kalman.log_likelihood(*args), -(volume + trace @ (trace - h @ mean) / noise_var) / 2)
+    np.testing.assert_allclose(kalman.smooth(*args).mean, mean, atol=1e-9)
+    np.testing.assert_allclose(kalman.smooth(trace.astype(np.float32), *args[1:]).mean, mean, atol=1e-4)
 
 
 def test_likelihood_allows_zero_noise(x64):
