@@ -22,7 +22,7 @@ from experiments.common import main
 from jbg.deconvolution import model
 
 Change = Callable[[Any], Any]
-_TRACES = {"table1": 300, "blind table1": 500, "band_limited": 60, "field": 30, "ringing": 40}
+_TRACES = {"table1": 300, "band_limited": 60, "field": 30, "ringing": 40}
 
 
 class Ablation(NamedTuple):
@@ -70,7 +70,7 @@ ABLATIONS = {
     "suspects": Ablation(("family",), {"defects.suspects": to(lambda trace: jnp.zeros(len(trace), bool))}),
     "rails": Ablation(("clipped",), {"defects.rails": to(jnp.zeros_like)}),
     "rounding": Ablation(("family",), {"defects.rounding_step": to(lambda _: 0.0)}),
-    "cooling": Ablation(("band_limited",), stages(lambda stage: stage._replace(cooling=1e9))),
+    "cooling": Ablation(("band_limited", "noise_free"), stages(lambda stage: stage._replace(cooling=1e9))),
     "reluctance": Ablation(("attenuated",), stages(lambda stage: stage._replace(reluctance=0.0))),
     "aimed moves": Ablation(("attenuated",), {"moves._AIMED_SHARE": to(0.0)}),
     "window sampler": Ablation(("table1",), {"grid.resolves": to(lambda _: jnp.array(False))}),
@@ -101,11 +101,6 @@ ABLATIONS = {
     ),
     "bursts of decays": Ablation(("calcium",), {"density._MOST_BURST_SNR": to(0.0)}),
     "shared tails": Ablation(("calcium",), {"density._shared_tails": to(lambda _: 0.0)}),
-    "persistence": Ablation(("blind table1",), {"search._PERSISTENCE": to(1)}),
-    "trusted suspects": Ablation(
-        ("blind table1",),
-        {"chain.problem_of": lambda make: lambda *args: make(*args)._replace(trusted=jnp.array(False))},
-    ),
     "the free rival": Ablation(
         ("broadening_peaks",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.rival)}
     ),
@@ -113,11 +108,10 @@ ABLATIONS = {
 
 
 def on_model(cases: dict, name: str, seed: int) -> dict[str, float]:
-    case = cases[name.removeprefix("blind ")](seed, _TRACES[name])
+    case = cases[name](seed, _TRACES[name])
     taps = case.wavelet.shape[1]
     # A loose bound on the length gives the wavelet's prior something to do.
-    blind = {"ringing": {"wavelet_length": 2 * taps}, "blind table1": {"wavelet_length": taps}}
-    options = blind.get(name, {"wavelet": case.wavelet})
+    options = {"wavelet_length": 2 * taps} if name == "ringing" else {"wavelet": case.wavelet}
     first = jax.tree.map(lambda value: value[:1] if np.ndim(value) else value, options)
     jbg.deconvolve(jax.random.key(seed), case.traces[:1], **first)
     began = time.perf_counter()

@@ -119,7 +119,6 @@ def problem_of(samples: Samples, taps: int, priors: Priors, known: KnownColour) 
         seen=seen,
         recorded=samples.recorded.ravel(),
         suspect=samples.suspect.ravel() > 0,
-        trusted=samples.suspect.ravel() < 0,
         rail=samples.rail.ravel(),
         possible=possible,
         sample_count=count,

@@ -109,7 +109,7 @@ def clean(trace: Array, found: Defects, noise_var: Array, wary: Array) -> Cleane
     samples = Samples(
         trace=jnp.where(suspect, between, values) / scale,
         recorded=jnp.where(suspect, jnp.clip((live / unit - offset) / scale, -WILDEST, WILDEST), values / scale),
-        suspect=found.suspect * jnp.where(wary, 1, -1).astype(trace.dtype),
+        suspect=suspect.astype(trace.dtype),
         seen=seen.astype(trace.dtype),
         rail=rail.astype(trace.dtype),
         rounding_var=seen * (step / scale) ** 2 / 12,

@@ -136,7 +136,7 @@ class Samples(NamedTuple):
     Attributes:
         trace: The values, with a guess in place of each suspect.
         recorded: The values.
-        suspect: 1 where a sample is taken for wild at first, and −1 where a suspect is trusted instead.
+        suspect: 1 where a sample is taken for wild at first.
         seen: 1 where it is observed.
         rail: 1 where it is on the upper rail, and −1 where it is on the lower.
         rounding_var: The variance of its rounding.
@@ -167,7 +167,7 @@ class Problem(NamedTuple):
     Attributes:
         trace, seen: As in `Samples`, a row for each piece.
         recorded, rail: The same, with the rows end to end.
-        suspect, trusted: Whether a sample starts wild, and whether it may never be.
+        suspect: Whether a sample starts wild.
         possible: For each site, whether its wavelet reaches an observed sample.
         sample_count, site_count: How many samples are observed, and how many sites are possible.
         peak_power: The largest squared sample.
@@ -179,7 +179,6 @@ class Problem(NamedTuple):
     seen: Array
     recorded: Array
     suspect: Array
-    trusted: Array
     rail: Array
     possible: Array
     sample_count: Array

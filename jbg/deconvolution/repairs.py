@@ -66,7 +66,6 @@ def draw(
     present = state.repairs.wild.astype(dtype)
     alone = arrays.moving_sum(present, model.WILD_REACH) == present
     turns = (squares > thresholds * tolerance) & foremost & (alone | problem.suspect) & (precisions > 0)
-    turns &= ~problem.trusted
     period = jnp.int32(MOST_ORDER + 1)
     residue = (choices[0] * period).astype(jnp.int32)
     due = anneals | (lax.rem(index, period) == residue)

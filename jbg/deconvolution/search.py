@@ -44,7 +44,6 @@ _FIRST_RUNS, _HOPELESS = 4, 4.0
 _DOWNWARD_SCORE = 1.5  # standard errors of skew, short of which a rise and a decay is taken to point up
 # Decays are given up if this many runs gain under half of what free taps do, and those gain this much.
 _FIRST_DECAYS, _OUTCLASSING = 3, 300.0
-_PERSISTENCE = 3  # A doubtful search makes this many times the fresh starts, from the same windows.
 _SAME_SHAPE = 0.95  # a correlation
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
 
@@ -235,7 +234,7 @@ def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
     start = start._replace(
         # A round of one run spends more effort on that run, and the others on more runs.
         stage=schedule.with_effort(stage, jnp.where(now.starts == 1, effort, 1)),
-        k=start.k + _WINDOWS_A_LAP * (lap // _PERSISTENCE),
+        k=start.k + _WINDOWS_A_LAP * lap,
         phase=start.phase + jnp.where(start.source == Source.SPECTRUM, _PHASE_A_LAP * lap, 0),
         delay=start.delay + jnp.where((start.source == Source.PARENT) & stage.rigid, parent.delay, 0),
     )
@@ -309,9 +308,6 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
         gain > density.SAME_EVIDENCE, 0, search.confirmed + (~now.fresh | (gain > -density.SAME_EVIDENCE))
     )
     tried = search.tried + 1
-    # In otherwise plain data, groups or a lone vote mean that the starts have probably missed the wavelet.
-    evident = density.is_evident(best.evidence, best.event_count, search.null.evidence)
-    effort *= jnp.where(now.fresh & evident & ~best.faulty & (best.grouped | (votes < 2)), _PERSISTENCE, 1)
     exhausted = (tried >= effort * now.laps * now.starts) | (confirmed >= effort * now.patience)
     transient = arrays.replace((run.transient.height != 0) & (merit > search.transient.merit), run, search.transient)
     achieved = best.merit - search.null.merit

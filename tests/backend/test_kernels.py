@@ -80,6 +80,8 @@ def test_this_xla_keeps_the_mark_on_a_long_filter():
     code = """
 import jax, numpy as np
 from jbg.inference import kalman
+
+pytestmark = pytest.mark.inner
 for call in (kalman.log_likelihood, kalman.smooth):
     assert "xla_cpu_small_call" in jax.jit(call).lower(np.ones(50_000), np.ones(10), 1.0, 1.0).compile().as_text()
 """

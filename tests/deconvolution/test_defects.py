@@ -2,9 +2,12 @@
 
 import jax
 import numpy as np
+import pytest
 from scipy.signal import lfilter
 
 from jbg.deconvolution import defects
+
+pytestmark = pytest.mark.inner
 
 RNG = np.random.default_rng(0)
 NOISE = 0.02 * RNG.normal(size=400)

@@ -16,6 +16,8 @@ from tests import oracles
 from tests.conftest import quick_jit
 from tests.deconvolution import prior
 
+pytestmark = pytest.mark.inner
+
 SHORT = np.array([1.0, 0.8, 0.3, -0.2])
 SMOOTH = np.exp(-(((np.arange(50) - 25) / 7) ** 2))  # Its cells hold two sites.
 WHITENER = np.r_[1, -0.4, 0.1, np.zeros(MOST_ORDER - 2)]

@@ -29,6 +29,8 @@ from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Rules
 from tests import oracles
 from tests.deconvolution import prior
 
+pytestmark = pytest.mark.inner
+
 NO, YES = jnp.array(False), jnp.array(True)
 AGES = np.arange(-20.0, 21)
 

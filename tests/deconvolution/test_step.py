@@ -13,6 +13,8 @@ from tests import oracles
 from tests.conftest import quick_jit
 from tests.deconvolution import prior
 
+pytestmark = pytest.mark.inner
+
 WAVELET = np.array([0.3, 0.8, 0.5, -0.1]) / np.linalg.norm([0.3, 0.8, 0.5, -0.1])
 SEEN = (np.arange(20) != 9).astype(float)
 TUNING = {

@@ -7,6 +7,8 @@ from scipy import linalg, stats
 from jbg._backend import streams
 from jbg._numerics import arrays, checks, gamma, regression, toeplitz
 
+pytestmark = pytest.mark.inner
+
 
 def regressed(columns, data, dtype):
     fit = regression.start(regression.workspace(len(data), 6, dtype), jnp.array(data, dtype))
