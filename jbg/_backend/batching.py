@@ -215,6 +215,7 @@ def _merging(run_chunk: Kernel, width: int, whole: bool) -> Kernel:
     spread = _in_whole_chunks if whole else _in_chunks
 
     @custom_vmap
+    @jax.jit  # This holds the kernel's constants. A batched `cond` would batch them, which `custom_vmap` refuses.
     def run(*args: Any) -> Any:
         return _across_cores(lambda *share: spread(run_chunk, width, share), args)
 

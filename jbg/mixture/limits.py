@@ -53,7 +53,10 @@ def gl_limit(params: Params) -> Estimate:
 def on_params(kernel: batching.Kernel, params: Params, *scalars: Array) -> Any:
     batched = batching.lanes(kernel, batching.chunk_width(32 * _GRID, 64))
     return batching.broadcast_call(
-        batched, None, params=(params, model.RANKS), **{str(i): (x, 0) for i, x in enumerate(scalars)}
+        batched,
+        None,
+        params=(params, model.RANKS),
+        **{str(i): (jnp.asarray(x, params.rate.dtype), 0) for i, x in enumerate(scalars)},
     )
 
 

@@ -15,6 +15,8 @@ from jbg._backend import elementary, folding, streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
 
+pytestmark = pytest.mark.inner
+
 
 def test_the_stream_is_threefry():
     seed, counters = jnp.array([123, 4567], jnp.uint32), jnp.arange(50, dtype=jnp.uint32)
@@ -80,8 +82,6 @@ def test_this_xla_keeps_the_mark_on_a_long_filter():
     code = """
 import jax, numpy as np
 from jbg.inference import kalman
-
-pytestmark = pytest.mark.inner
 for call in (kalman.log_likelihood, kalman.smooth):
     assert "xla_cpu_small_call" in jax.jit(call).lower(np.ones(50_000), np.ones(10), 1.0, 1.0).compile().as_text()
 """

@@ -341,7 +341,7 @@ def test_short_traces_borrow_their_gather_s_colour_and_rate():
     traces = clean + lfilter([0.03], [1, -0.9, 0.5], np.random.default_rng(0).normal(size=clean.shape))
     traces[:15, 40:] = np.nan
     alone, shared = (jbg.deconvolve(KEY, traces, wavelet=WAVELET, shared=shared) for shared in (False, True))
-    colours = [np.mean((fit.noise_ar[:15, :2] - np.array([0.9, -0.5])) ** 2) for fit in (alone, shared)]
+    colours = [np.mean((np.asarray(fit.noise_ar[:15, :2]) - np.array([0.9, -0.5])) ** 2) for fit in (alone, shared)]
     assert colours[1] < colours[0] / 4
     assert np.std(shared.params.rate[:15]) < np.std(alone.params.rate[:15]) / 2
 

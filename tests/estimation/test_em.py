@@ -21,6 +21,7 @@ def observed(trace):
     return Observed(jnp.array(trace), jnp.ones(len(trace)))
 
 
+@pytest.mark.inner
 def test_statistics_equal_dense_algebra(x64):
     rng = np.random.default_rng(0)
     trace, variances, weights = rng.normal(size=9), rng.random(11), rng.choice([0, 1.0, 2], 9)
@@ -33,6 +34,7 @@ def test_statistics_equal_dense_algebra(x64):
     np.testing.assert_allclose(found.cross, np.correlate(mean, weights * trace)[::-1], atol=1e-12)
 
 
+@pytest.mark.inner
 def test_exact_em_on_model_1_never_lowers_the_likelihood(x64):
     trace, params, history = (np.array([0.1, 1.2, -0.9, 0.5, 0.0, -0.4]), jbg.Params(WAVELET, 0.3, 1.0, 0.02, 0.2), [])
 
@@ -51,6 +53,7 @@ def test_exact_em_on_model_1_never_lowers_the_likelihood(x64):
 
 
 @pytest.mark.parametrize("fixed", [(), ("wavelet",), ("alpha", "noise_var"), ("beta",)])
+@pytest.mark.inner
 def test_student_t_steps_never_lower_their_objective(x64, fixed):
     data = observed(oracles.spiky(np.random.default_rng(1), WAVELET, 80, 0.08, 0.05)[0])
     state = student_t.iterate(data, student_t.start_from(jnp.array([1.0, 0.2, -0.1]), data), 0)
@@ -61,8 +64,10 @@ def test_student_t_steps_never_lower_their_objective(x64, fixed):
     assert (np.diff(history) > -1e-9).all() and history[-1] > history[0] + 10
 
 
+@pytest.mark.inner
 def test_alpha_and_beta_are_the_inverse_gamma_s_maximum_likelihood(x64):
     trace = jbg.simulate(KEY, jbg.StudentParams([1.0], 0.4, 1.0, 1.0), 300).trace / 1e3
+    trace = jnp.clip(trace, -0.1, 0.1)  # One huge sample would put β on its bound.
     start = student_t.State(jbg.StudentParams(*map(jnp.array, ([1.0], 0.4, 1e-6, 1e-6))), trace**2 + 1e-6)
     params, variances = student_t.step(start, observed(trace))
     alpha, _, beta = stats.invgamma.fit(np.asarray(variances) / params.beta, floc=0)
@@ -70,7 +75,7 @@ def test_alpha_and_beta_are_the_inverse_gamma_s_maximum_likelihood(x64):
     np.testing.assert_allclose([params.alpha, 1], [alpha, beta], rtol=1e-3)
 
 
-def test_student_t_is_differentiable_and_keeps_its_bounds(x64):
+def test_student_t_is_differentiable_and_keeps_its_bounds(x64, unoptimised):
     trace = oracles.spiky(np.random.default_rng(2), WAVELET, 30, 0.15, 0.05)[0]
     check_grads(jax.jit(lambda trace: student_t.fit(trace, 3, steps=4)[:3]), (trace,), order=1, eps=1e-6)
     found = student_t.fit(1e-9 * trace, 3)
@@ -80,6 +85,7 @@ def test_student_t_is_differentiable_and_keeps_its_bounds(x64):
     assert np.isfinite(gradient).all()
 
 
+@pytest.mark.inner
 def test_the_direct_fit_reaches_em_s_optimum(x64):
     trace, signal = oracles.spiky(np.random.default_rng(3), WAVELET, 120, 0.2, 0.3)
     variances, start = 1.0 * (signal != 0), (jnp.array([0.5, 0.0, 0.0]), jnp.array(1.0))

@@ -62,6 +62,7 @@ def window_chains(trace, weights, params, chains, sweeps=1500):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
+@pytest.mark.inner
 def test_window_moves_equal_enumeration(backend):
     weights = np.array([1, 1, 0, 1, 2, 1, 1, 0.5, 1, 1])
     _, _, probability, mean, variance = oracles.enumerate_supports(TRACE, PARAMS, weights)

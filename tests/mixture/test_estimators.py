@@ -53,6 +53,7 @@ def test_bisection_is_exact_on_ties_tiny_values_and_heavy_tails(x64, least):
     np.testing.assert_allclose(reached - constant, profile[:, least:-1].min(1), rtol=1e-11)
 
 
+@pytest.mark.inner
 def test_sorting_takes_over_where_the_bisection_has_no_room(x64, monkeypatch):
     monkeypatch.setattr(bisection, "_SPANS", 1)
     z = draw(0, (20, 211))

@@ -7,7 +7,7 @@ from jax.test_util import check_grads
 from jbg import mixture
 from tests.mixture.references import draw
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "unoptimised")
 Z = draw(3, 40)
 TRUTH = mixture.Params(0.1, 100.0, 1.0)
 ESTIMATORS = [mixture.mgml, mixture.corrected_mgml, mixture.ml, mixture.gl]
