@@ -64,14 +64,6 @@ def x64():
 
 
 @pytest.fixture
-def unoptimised():
-    """For large programs on tiny inputs, which spend their time in LLVM."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
-@pytest.fixture
 def data():
     """The folder of real recordings, which is not part of the project."""
     if not (SHARED / "data").is_dir():

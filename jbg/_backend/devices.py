@@ -42,7 +42,9 @@ def mesh_of(devices: Sequence[Any]) -> Mesh:
 def spreading_mesh(args: Any) -> Any:
     """The mesh to spread a batch over: the user's, or else one of every core; or None if it stays as it is."""
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), None) or mesh_of(cores())
+    own = mesh_of(cores())
+    # A type may name jbg's own mesh, but without its devices, which nothing else in the program need give.
+    mesh = next((mesh for mesh in meshes if not mesh.empty and mesh != own.abstract_mesh), own)
     return None if mesh.size < 2 or mesh.manual_axes else mesh
 
 

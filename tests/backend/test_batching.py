@@ -100,6 +100,7 @@ likelihood = lambda y: kalman.log_likelihood(y, g, 1.0, 0.5)
 found = [
     likelihood(y), jax.jit(jax.vmap(likelihood))(y), jax.grad(lambda y: likelihood(y).sum())(y),
     gibbs.sample(jax.random.key(0), y, jbg.Params(g, 0.1, 1.0, 0.0, 0.5), 5, "joint").mean,
+    jax.jit(jax.grad(lambda y: kalman.smooth(y, g, 1.0, 0.5).mean.sum()))(y),
     likelihood(jax.device_put(y, jax.devices()[0])),
 ]
 np.save({!r}, np.concatenate([np.ravel(part) for part in found]))
