@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import platformdirs
 import pytest
+from jax._src import compiler
 
 from jbg._backend.compiling import quick_options
 from jbg._backend.devices import on_cpu
@@ -61,6 +62,18 @@ def as_on(backend):
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def quick_compiling(monkeypatch):
+    """`quick_jit`'s settings for every program, where a test of derivatives would spend its time compiling."""
+    quick = quick_options() if on_cpu() else {}
+    usual = compiler.get_compile_options
+
+    def options(*args, env_options_overrides=None, **keywords):
+        return usual(*args, env_options_overrides=quick | (env_options_overrides or {}), **keywords)
+
+    monkeypatch.setattr(compiler, "get_compile_options", options)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ def case(page):
 
 
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
-def test_every_example_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
+def test_every_example_runs_and_its_assertions_hold(page, tmp_path, monkeypatch, quick_compiling):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
     names = {}

@@ -39,10 +39,12 @@ def load(entry: Path | None) -> Any:
     if entry is None:
         return None
     try:
-        parts = pickle.loads(entry.read_bytes())
+        code, inputs, outputs = pickle.loads(entry.read_bytes())
         # JAX finds LAPACK when it first lowers a call of it. A loaded program would crash without that.
         jax.jit(jax.numpy.linalg.cholesky).lower(np.ones((1, 1)))
-        return serialize_executable.deserialize_and_load(*parts, execution_devices=jax.local_devices()[:1])
+        return serialize_executable.deserialize_and_load(
+            code, inputs, outputs, execution_devices=jax.local_devices()[:1]
+        )
     except Exception:  # Damage raises many types, and each means that it must be compiled again.
         return None
 

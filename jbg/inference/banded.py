@@ -112,6 +112,7 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, sh
 
         matrix, _, slot = carry
         row = with_sample(matrix, slot, inputs[0][0])
+        pivots: Pivots
         end, pivots = lax.scan(step, (row, *carry), (arrays.pad(inputs[0], -1, 1), *inputs))
         return end[1:], pivots
 

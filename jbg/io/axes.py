@@ -43,7 +43,7 @@ class Axis(NamedTuple):
     length: int
     fields: dict[str, Any]
 
-    def spread(self, traces: Sequence[np.ndarray]) -> np.ndarray:
+    def spread(self, traces: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
         """Traces as the file has them, as rows in order and with NaN in the gaps."""
         whole = np.full((len(traces), self.length), np.nan)
         for row, trace in zip(whole, traces, strict=True):

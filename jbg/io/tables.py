@@ -85,17 +85,21 @@ def _other_lines(file: Any, block: Block, delimiter: str) -> list[int]:
     """The lines that are not samples: empty rows, comments and the footer. A row that lacks cells may be refused."""
     width = block.kinds.rindex("n") + 1
     others = []
+    short = set()
     ending: deque[tuple[int, str]] = deque(maxlen=_LONGEST_FOOTER)
     for line, text in itertools.islice(enumerate(file), block.start, None):
         if cells.EMPTY.fullmatch(text) or cells.COMMENT.match(text):
             others.append(line)
         else:
             ending.append((line, text))
+            short.update([line] * (delimiter == " " and len(text.split()) < width))
     for line, text in reversed(ending):
         kinds = "".join(map(cells.kind_of, row := cells.split(text, delimiter)))
         if "w" not in kinds or (("n" in kinds or "t" in kinds) and not _SUMMARY.match(text)):
             break
         others.append(line)
-    if len(row) < width and (delimiter == " " or not text.endswith("\n")) and len(ending) > 2:
+    if lacking := short - set(others):
+        raise ValueError(f"line {min(lacking) + 1} lacks a cell, and spaces do not say which; write NaN in its place")
+    if len(row) < width and not text.endswith("\n") and len(ending) > 2:
         raise ValueError(f"line {line + 1} has {len(row)} cells, not {width}: is the file cut short?")
     return others

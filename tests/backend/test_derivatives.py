@@ -8,8 +8,8 @@ from jbg import mixture
 from jbg._backend import batching
 from jbg.estimation import direct, hybrid, stochastic_em, student_t
 from jbg.inference import ep, gibbs, kalman
-from tests.conftest import quick_jit
 
+pytestmark = pytest.mark.usefixtures("quick_compiling")
 KEY = jax.random.key(0)
 WAVELET = np.array([1.0, -0.5, 0.2])
 PARAMS = jbg.Params(WAVELET, 0.1, 1.0, 0.0, 0.1)
@@ -75,7 +75,7 @@ def test_batched_derivatives_nest_in_every_order():
 
 def working_bytes(gradient, count):
     traces = jax.ShapeDtypeStruct((count, 200), np.float32)
-    return quick_jit(gradient).lower(traces).compile().memory_analysis().temp_size_in_bytes
+    return jax.jit(gradient).lower(traces).compile().memory_analysis().temp_size_in_bytes
 
 
 def test_a_gradient_s_memory_grows_with_neither_the_batch_nor_the_steps():

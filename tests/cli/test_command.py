@@ -48,6 +48,14 @@ def table(tmp_path):
     return tmp_path / "in.csv"
 
 
+def truncated(cache, pattern, under):
+    """Damage the cache's small entries, which are quick to compile again."""
+    entries = [entry for entry in Path(cache, "jbg").glob(pattern) if entry.stat().st_size < under]
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:100])
+    return entries
+
+
 def strong_events(folder):
     return pd.read_csv(folder / "events.csv").query("abs(amplitude) > 0.2")
 
@@ -146,15 +154,10 @@ def test_a_locked_output_leaves_the_earlier_results_whole(tmp_path, monkeypatch)
 
 
 def test_the_cache_mends_a_truncated_entry_and_keeps_to_its_size(run, table, tmp_path, monkeypatch):
-    deconvolve = ("deconvolve", table, "--ricker", 25, "-o", tmp_path / "a", "--force")
-    for name, limit, arguments in [("jbg-*", 1e6, deconvolve), ("jit_*", 1e4, ("mixture", table))]:
-        printed = run(*arguments)
-        # The small entries, which are quick to compile again.
-        entries = [entry for entry in Path(run.cache).glob(f"jbg/{name}") if entry.stat().st_size < limit]
-        intact = {entry: entry.read_bytes() for entry in entries}
-        for entry, contents in intact.items():
-            entry.write_bytes(contents[:100])
-        assert run(*arguments) == printed and any(entry.exists() and entry.stat().st_size > 100 for entry in entries)
+    arguments = ("deconvolve", table, "--ricker", 25, "-o", tmp_path / "a", "--force")
+    printed = run(*arguments)
+    entries = truncated(run.cache, "jbg-*", under=1e6)
+    assert run(*arguments) == printed and any(entry.stat().st_size > 100 for entry in entries)
     for age in range(3):
         (tmp_path / f"{age}-cache").write_bytes(bytes(10))
         os.utime(tmp_path / f"{age}-cache", (100 - age, 100))
@@ -191,7 +194,9 @@ def test_mixture_prints_what_the_library_finds(run, tmp_path):
     for name in ("mgml", "corrected_mgml", "ml"):
         assert first[name]["rate"] == pytest.approx(float(getattr(jbg.mixture, name)(z).params.rate), rel=1e-4)
         assert (second[name]["rate"], second[name]["status"]) == (None, "CONSTANT")
+    entries = truncated(run.cache, "jit_*", under=1e4)
     assert f"{first['ml']['rate']:.4g}" in (text := run("mixture", tmp_path / "z.csv")) and "[bold]z" in text
+    assert any(entry.exists() and entry.stat().st_size > 100 for entry in entries)
 
 
 def test_mixture_keeps_ragged_columns_in_order(run, tmp_path):

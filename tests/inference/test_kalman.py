@@ -106,7 +106,7 @@ def test_batch_vmap_and_loop_agree(x64, taps):
         np.testing.assert_allclose(jax.vmap(function)(*args), looped, atol=1e-9)
 
 
-def test_grad_nests_with_vmap_either_way(x64):
+def test_grad_nests_with_vmap_either_way(x64, quick_compiling):
     traces, wavelets, variances, _ = (np.array(a) for a in zip(*(problem(s, 15, 3) for s in range(4)), strict=True))
 
     def score(wavelet, trace, variances):
@@ -122,7 +122,7 @@ def test_grad_nests_with_vmap_either_way(x64):
 
 
 @pytest.mark.parametrize("function", [kalman.log_likelihood, kalman.smooth, kalman.filter])
-def test_derivatives_match_finite_differences_even_at_zero_variance(x64, function):
+def test_derivatives_match_finite_differences_even_at_zero_variance(x64, quick_compiling, function):
     trace, wavelet, variances, _ = problem(4, 10, 3)
     assert (variances == 0).any()
     check_grads(function, (trace, wavelet, variances, 0.5), order=2, eps=1e-6, atol=1e-4, rtol=1e-4)

@@ -82,6 +82,7 @@ def test_plain_columns_missing_samples_and_gaps_in_time(tmp_path, text, expected
         ("t,x\n0,(1)\n1,(2)\n2,3\n3,(4)\n", "line 2, column 2"),
         ("x\nabout 0.5\n1\n2\n", "line 2"),
         ("t,x\n0 ms,1\n2 ms,5\n4 ms,2\n", "column 1: '2 ms' has a unit"),
+        ("a b c\n1 2 3\n4   6\n2 8 9\n7 1 1\n", "line 3 lacks a cell"),
         (CLEAN[:-5], "cut short"),
         (CLEAN.replace("\n3,", "\n2.6,"), "line 4: the time column"),
         ("a;b\n1,234;5,678\n2,345;6,789\n", "decimal mark or a thousands separator"),

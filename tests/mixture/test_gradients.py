@@ -5,10 +5,9 @@ import pytest
 from jax.test_util import check_grads
 
 from jbg import mixture
-from tests.conftest import quick_jit
 from tests.mixture.references import draw
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "quick_compiling")
 Z = draw(3, 40)
 TRUTH = mixture.Params(0.1, 100.0, 1.0)
 ESTIMATORS = [mixture.mgml, mixture.corrected_mgml, mixture.ml, mixture.gl]
@@ -47,9 +46,9 @@ def test_no_nan_from_degenerate_neighbours_in_either_nesting(estimator):
     def summary(z):
         return jnp.nansum(jnp.stack(estimator(z).params))
 
-    inside = quick_jit(jax.vmap(jax.grad(summary)))(z)
+    inside = jax.jit(jax.vmap(jax.grad(summary)))(z)
     assert np.isfinite(inside).all()
-    np.testing.assert_allclose(quick_jit(jax.grad(lambda z: jax.vmap(summary)(z).sum()))(z), inside, atol=1e-7)
+    np.testing.assert_allclose(jax.jit(jax.grad(lambda z: jax.vmap(summary)(z).sum()))(z), inside, atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -64,4 +63,4 @@ def test_no_nan_from_degenerate_neighbours_in_either_nesting(estimator):
 )
 def test_no_nan_at_rate_zero_or_zero_variance(function):
     params = mixture.Params(np.array([0, 0.1, 0]), np.array([100, 0.0, 0]), np.ones(3))
-    assert np.isfinite(np.stack(quick_jit(jax.grad(lambda params: function(params).sum()))(params))).all()
+    assert np.isfinite(np.stack(jax.jit(jax.grad(lambda params: function(params).sum()))(params))).all()
