@@ -26,7 +26,7 @@ _SECONDS |= dict.fromkeys(("d", "day", "days"), 86400.0)
 TIME_NAME = re.compile(
     r"(?<![^\W\d_])((date|elapsed)?time(s|stamps?)?|twt|seconds|zeit|temps|tiempo)(?![^\W\d_])", re.I
 )
-COUNT_NAME = re.compile(r"\W*((samples?|index|idx|frames?|tap|n|no|sequence|point|row)\b.*)?", re.I)
+COUNT_NAME = re.compile(r"\W*((samples?|index|idx|frames?|tap|n|no|sequence|point|record|row)\b.*)?", re.I)
 _RATES = ("fs", "sr", "fps", "hertz", "samplerate", "samplingrate", "samplingfrequency", "framerate")
 _INTERVALS = ("dt", "increment", "sampleinterval", "samplinginterval")
 _STARTS = ("t0", "start", "starttime", "startingtime")
@@ -67,7 +67,7 @@ def unit_in(name: str) -> dict[str, Any]:
     words = bracketed or re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name))
     if known := [word for word in words if seconds_in(word) and (len(words) > 1 or bracketed or word != "d")]:
         return {"unit": known[-1].strip(), "seconds": seconds_in(known[-1])}
-    bare = re.fullmatch(rf"\W*(t|(elapsed|relative)?\W*{TIME_NAME.pattern})?\W*", name.replace("_", " "), re.I)
+    bare = re.fullmatch(rf"\W*(t\d*|(elapsed|relative)?\W*{TIME_NAME.pattern})?\W*", name.replace("_", " "), re.I)
     return {} if bare else {"unit": name.strip()}
 
 
@@ -90,7 +90,9 @@ def from_values(values: np.ndarray, name: str, traces: int, where: Callable[[int
     """The axis that a file lists for this many traces. `where` names an entry's place in it, for an error."""
     values, unit = _numbers(values, name)
     if not np.isfinite(values).all():
-        raise ValueError(f"{where(int(np.argmin(np.isfinite(values))))}: the time column {name!r} has no time")
+        raise ValueError(
+            f"{where(int(np.argmin(np.isfinite(values))))}: the time column {name!r} has no time that jbg can read"
+        )
     if len(values) < 2:
         return Axis(slice(None), len(values), {})
     interval = (values[-1] - values[0]) / (len(values) - 1)
@@ -139,6 +141,9 @@ def _numbers(values: np.ndarray, name: str) -> tuple[np.ndarray, dict[str, Any]]
     values, unit = values.astype(float, copy=False), unit_in(name)
     if re.fullmatch(r"(?i)date\W*(time)?", name) and 20_000 < values[0] < 80_000:  # a spreadsheet's count of days
         return np.round(86400 * (values - _SPREADSHEET_1970), 3), {"unit": POSIX_SECONDS, "seconds": 1.0}
+    if name.lower() == "date" and 1e7 < values[0] < 3e7:  # as in 20240314
+        iso = [f"{digits[:4]}-{digits[4:6]}-{digits[6:]}" for digits in values.astype(int).astype(str)]
+        return _numbers(np.array(iso, "datetime64[s]"), name)
     if unit:
         return values, {} if "seconds" not in unit and COUNT_NAME.fullmatch(name.replace("_", " ")) else unit
     if values[0] >= 1e9:  # A time with no unit that is this large counts from 1970, in some power of 1000.

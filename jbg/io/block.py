@@ -10,6 +10,7 @@ from jbg.io.recording import numbered
 
 _UNIT = re.compile(r"[\[(].*[\])]|-?|[pnµμumkM]?(V|A|Pa|Hz|N|W|m|g|s|[Vv]olts?)|%|°.|counts?|a\.u\.")
 _WITH_UNIT = re.compile(r"[-+]?\d+([.,]\d+)? ?([pnµμumkM]?(s|V|A|Pa|Hz|m|g)|min|h|%|°.)")
+_DATE_NAME = re.compile(rf"t|date|month|({axes.TIME_NAME.pattern})(\W*\(.*\))?", re.I)
 _MOST_STRAYS = 3  # rows of a preamble that look like data
 
 
@@ -39,7 +40,7 @@ def block_of(lines: list[str], delimiter: str, header: bool | None) -> Block:
     strays = [line for line in alike if headings and line < headings[-1]]
     if strays and (len(keys) == 1 or len(strays) > min(_MOST_STRAYS, len(alike) / 5) or len({*rows[headings[-1]]}) < 2):
         headings = [line for line in headings if line < strays[0]]  # What follows is damage, and is refused there.
-    if len(headings) > 1 and {*keyed[headings[-2]]} == {"w"} and cells.has_number(rows[headings[-1]][: len(usual)]):
+    if len(headings) > 1 and {*keyed[headings[-2]]} == {"w"} and _is_damaged(rows[headings[-1]][: len(usual)]):
         headings.pop()
     body = [line for line in looks if line > max(headings, default=-1)]
     if not headings and (header or (header is None and _is_header(lines, rows, body))):
@@ -51,12 +52,20 @@ def block_of(lines: list[str], delimiter: str, header: bool | None) -> Block:
             raise ValueError(f"line {middle + 1}, column {column + 1}: {cell!r} has a unit; move it to the header")
     above = [row for line, row in rows.items() if line < body[0] and header is not False]
     names, units = (row + [""] * (len(columns) - len(row)) for row in _header(above, keys, len(rows[middle])))
-    return Block(body[0], "".join(map(_column_kind, columns)), names, units)
+    kinds = list(map(_column_kind, columns))
+    for column, cell in enumerate(rows[middle]):  # A time in a strange form must be read or refused, never left out.
+        if kinds[column] == "w" and _DATE_NAME.fullmatch(names[column]) and re.search(r"\d", cell):
+            kinds[column] = "t"
+    return Block(body[0], "".join(kinds), names, units)
 
 
 def _is_heading(row: list[str], kinds: str) -> bool:
     titles = kinds[0] == "w" or ("n" not in kinds and "t" not in kinds and "w" in map(cells.kind_of, row))
     return titles or {*row} - {""} == {"-"} or ("n" not in kinds and "w" in kinds)
+
+
+def _is_damaged(row: list[str]) -> bool:
+    return cells.has_number(row) and not axes.TIME_NAME.search(row[0])
 
 
 def _column_kind(kinds: tuple[str, ...]) -> str:
@@ -91,7 +100,8 @@ def _header(above: list[list[str]], keys: list[int], width: int) -> tuple[list[s
         unitlike = unitlike and not axes.TIME_NAME.search(first) and first != "t"
         if (unitlike or (others and axes.seconds_in(first))) and sum(map(bool, names)) >= len(keys):
             return names, [unit.strip("[]()") for unit in units]
-    names = above[-1] if above else []
+    timed = [row for row in above if len(row) == width and axes.TIME_NAME.match(row[0]) and not cells.has_number(row)]
+    names = ((timed if above and not above[-1][0] else []) or above or [[]])[-1]
     if len(names) > width:  # Between spaces, a unit in brackets became a cell of its own.
         names = re.sub(r"\0(?=[\[(])", " ", "\0".join(names)).split("\0")
     if len(names) == width - 1 > 1:  # R does not name its row names.

@@ -1,5 +1,6 @@
 """Which of a table's columns is its axis."""
 
+import itertools
 import re
 
 import numpy as np
@@ -54,7 +55,7 @@ def _listed_axes(frame: pd.DataFrame, numeric: list[int], titles: list[str], lay
     for place, column in enumerate(numeric if len(numeric) > 1 else ()):
         title = titles[column].replace("_", " ")
         leads = place == len(counters)
-        timed = axes.TIME_NAME.search(title) or re.match(r"(?i)t\b", title)
+        timed = axes.TIME_NAME.search(title) or re.match(r"(?i)t\d*\b", title)
         if not (leads or timed) or not len(steps := np.diff(frame[column].head(_SAMPLED_ROWS).dropna().to_numpy())):
             continue
         # A damaged time is still a time, and is refused at its line.
@@ -74,4 +75,8 @@ def _listed_axes(frame: pd.DataFrame, numeric: list[int], titles: list[str], lay
                     f"column {title or column!r} moves one way in uneven steps, so it may be the axis or a trace; "
                     f"pass --time-column {column}, or --time-column none"
                 )
+    spans = {(axes.unit_in(titles[column]).get("unit"), frame[column].max() - frame[column].min()) for column in found}
+    for (unit, short), (other, long) in itertools.permutations(spans, 2):
+        if unit == other and long > 1.01 * short and layout.time_column is None:
+            raise ValueError("its time columns differ, so its traces share no axis; choose one with --time-column")
     return found + counters[::-1]

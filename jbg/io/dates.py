@@ -1,5 +1,6 @@
 """Dates and clock times as people write them, parsed by pandas."""
 
+import re
 import warnings
 
 import numpy as np
@@ -18,6 +19,10 @@ def parsed(columns: pd.DataFrame, day_first: bool | None) -> np.ndarray:
         text += " " + columns.iloc[:, 1].astype(str)
     text = text.str.replace(r"(?<=:\d\d),(?=\d)", ".", regex=True) if "," in text.iloc[0] else text
     first = text.iloc[0]
+    if re.match(r"-?\d+ days?\b", first):
+        return pd.to_timedelta(text, errors="coerce").to_numpy()
+    if re.search(r"\d:\d\d:\d\d:\d{3}$", first):  # Some loggers put a colon before the milliseconds.
+        return parsed(text.str.replace(r":(?=\d{3}$)", ".", regex=True).to_frame(), day_first)
     if text.head(1).str.fullmatch(CLOCK).all():
         # Two parts are hours and minutes, unless the second has a fraction.
         text = text if first.count(":") == 2 else "0:" + text if "." in first else text + ":00"

@@ -71,6 +71,11 @@ def test_the_order_of_day_and_month_is_never_guessed(tmp_path):
         ("Gain,Offset\n40,0\nTime,a\n", K / 8, 0.125),
         ("date,a\n", 45356 + K, 86400),
         ("date,a\n-,-\n", pd.date_range("2024-01-01", periods=40), 86400),
+        ("date,a\n", pd.date_range("2024-03-14", periods=40).strftime("%Y%m%d"), 86400),
+        ("month,a\n", pd.date_range("2024-03-01", periods=40, freq="MS").strftime("%Y-%m"), 31 * 86400),
+        ("t,a\n", pd.to_timedelta(K, "s"), 1),
+        ("time,a\n", [f"10:00:00:{10 * k:03}" for k in K], 0.01),
+        ("TIMESTAMP,a\nTS,degC\n,Smp\n", pd.date_range("2024-03-14", periods=40), 86400),
         ("timestamp,a\n", 1_700_000_000_000 + 250 * K, 0.25),
         ("time,a\n", (K * 0.0125).round(2), 0.0125),
         ("time,a\n", (K * 0.4).round(0), 0.4),
@@ -128,6 +133,9 @@ def test_each_ambiguity_names_the_option_that_settles_it(tmp_path):
         read(tmp_path, "strain,load\n", rising, B)
     assert read(tmp_path, "strain,load\n", rising, B, time_column="none")[0].names == ["strain", "load"]
     assert read(tmp_path, "strain,load\n", rising, B, time_column="strain")[0].times(0, 0) == rising[0]
+
+    with pytest.raises(ValueError, match="time columns differ"):
+        read(tmp_path, "t1,a,t2,b\n", K / 4, A, K / 2, B)
 
     in_rows = [["time", "a", "b"], *zip(K / 4, A, B, strict=True)]
     with pytest.raises(ValueError, match="--traces-in rows"):
