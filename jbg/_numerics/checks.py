@@ -38,7 +38,7 @@ def _stacked(value: Any) -> np.ndarray:
     """An array that keeps the masks of any masked arrays in a nested list."""
     nested = isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple | np.ndarray)
     parts = [_stacked(part) for part in value] if nested else []
-    return np.ma.stack(parts) if any(map(np.ma.isMaskedArray, parts)) else np.asanyarray(value)
+    return np.ma.stack(parts) if any(map(np.ma.isMaskedArray, parts)) else np.asanyarray(parts or value)
 
 
 def _is_pinned(value: Any) -> bool:

@@ -41,9 +41,9 @@ def read(path: Path, rows: np.ndarray, count: int, interval: float | None) -> tu
 def write(path: Path, names: list[str], wavelets: np.ndarray, origins: np.ndarray, decays: np.ndarray) -> int:
     """Line the wavelets up on their origins, with any decay written out. Returns the row that the origins are on."""
     origin = int(origins.max())
-    tails = [wavelet[-1] * decay ** np.arange(1, MOST_TAPS) for wavelet, decay in zip(wavelets, decays, strict=True)]
     columns = []
-    for wavelet, tail, own in zip(wavelets, tails, origins, strict=True):
+    for wavelet, decay, own in zip(wavelets, decays, origins, strict=True):
+        tail = wavelet[-1] * decay ** np.arange(1, MOST_TAPS)
         tail = tail[np.abs(tail) > _TAIL_END * np.abs(wavelet).max()]
         columns.append(np.r_[np.zeros(origin - own), wavelet, tail[: max(MOST_TAPS - origin + own - len(wavelet), 0)]])
     length = max(map(len, columns))

@@ -30,6 +30,8 @@ COUNT_NAME = re.compile(r"\W*((samples?|index|idx|frames?|tap|n|no|sequence|poin
 _RATES = ("fs", "sr", "fps", "hertz", "samplerate", "samplingrate", "samplingfrequency", "framerate")
 _INTERVALS = ("dt", "increment", "sampleinterval", "samplinginterval")
 _STARTS = ("t0", "start", "starttime", "startingtime")
+IN_SECONDS: dict[str, Any] = {"unit": "s", "seconds": 1.0}
+_SINCE_1970: dict[str, Any] = {"unit": POSIX_SECONDS, "seconds": 1.0}
 _SPREADSHEET_1970 = 25569
 _OFF_GRID = 0.25  # of a step, by which a step may miss a whole number of them
 _ROUNDED_SHARE = 0.1  # Long steps that are rarer than this are gaps.
@@ -77,7 +79,7 @@ def from_scalars(scalars: Mapping[str, float], length: int) -> Axis:
     intervals = [1 / named[name] for name in _RATES if named.get(name, 0) > 0]
     intervals += [named[name] for name in _INTERVALS if named.get(name, 0) > 0]
     start = next((named[name] for name in _STARTS if name in named), 0.0)
-    fields = {"start": start, "interval": intervals[0], "unit": "s", "seconds": 1.0} if intervals else {}
+    fields = IN_SECONDS | {"start": start, "interval": intervals[0]} if intervals else {}
     return Axis(slice(None), length, fields)
 
 
@@ -131,26 +133,26 @@ def _numbers(values: np.ndarray, name: str) -> tuple[np.ndarray, dict[str, Any]]
     """The axis as floats, and their unit."""
     second = np.timedelta64(1, "s")
     if values.dtype.kind == "m":
-        return values / second, {"unit": "s", "seconds": 1.0}
+        return values / second, IN_SECONDS
     if values.dtype.kind == "M":
         first = (values[0] - np.datetime64(0, "s")) / second
         elapsed = (values - values[0]) / second
         if not dated(first, elapsed[-1] / len(values) or 1):
             return elapsed, {"unit": f"s since {values[0]} UTC", "seconds": 1.0}
-        return first + elapsed, {"unit": POSIX_SECONDS, "seconds": 1.0}
+        return first + elapsed, _SINCE_1970
     values, unit = values.astype(float, copy=False), unit_in(name)
     if re.fullmatch(r"(?i)date\W*(time)?", name) and 20_000 < values[0] < 80_000:  # a spreadsheet's count of days
-        return np.round(86400 * (values - _SPREADSHEET_1970), 3), {"unit": POSIX_SECONDS, "seconds": 1.0}
+        return np.round(86400 * (values - _SPREADSHEET_1970), 3), _SINCE_1970
     if name.lower() == "date" and 1e7 < values[0] < 3e7:  # as in 20240314
         iso = [f"{digits[:4]}-{digits[4:6]}-{digits[6:]}" for digits in values.astype(int).astype(str)]
         return _numbers(np.array(iso, "datetime64[s]"), name)
     if unit:
         return values, {} if "seconds" not in unit and COUNT_NAME.fullmatch(name.replace("_", " ")) else unit
     if values[0] >= 1e9:  # A time with no unit that is this large counts from 1970, in some power of 1000.
-        return values / 1000 ** (np.log10(values[0] / 1e9) // 3), {"unit": POSIX_SECONDS, "seconds": 1.0}
+        return values / 1000 ** (np.log10(values[0] / 1e9) // 3), _SINCE_1970
     if not name and values[-1] < values[0]:
         return values, {"unit": "x"}
-    return values, {} if np.all(np.diff(values[:3]) == 1) else {"unit": "s", "seconds": 1.0}
+    return values, {} if np.all(np.diff(values[:3]) == 1) else IN_SECONDS
 
 
 def _places(values: np.ndarray, name: str, where: Callable[[int], str]) -> tuple[np.ndarray, np.ndarray]:

@@ -75,7 +75,7 @@ def recording_of(
         raise ValueError(f"{time!r} has {size} entries, but the traces have {length} samples; pass --time-column none")
     if time:
         axis = axes.from_values(lists[time].ravel(), _own_name(time), len(members), lambda entry: f"entry {entry}")
-        axis = axis._replace(fields={"unit": "s", "seconds": 1.0} | axis.fields)
+        axis = axis._replace(fields=axes.IN_SECONDS | axis.fields)
     else:
         nearest_last = sorted(scalars, key=lambda name: _kinship(name, first))
         axis = axes.from_scalars(

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+import jax
 import numpy as np
 
 from jbg import extras
@@ -160,8 +161,9 @@ def _verdict(fit: Fit, index: int) -> str:
 
 
 def _events_of(fit: Fit, index: int) -> dict[str, np.ndarray]:
-    table = events(fit)
-    return {name: column[table["trace"] == index] for name, column in table.items()}
+    """One trace's table, without making the whole gather's."""
+    rows: Any = jax.tree.map(lambda values: _row(values, index), {"arrivals": fit.arrivals, "wavelet": fit.wavelet})
+    return events(fit._replace(**rows))
 
 
 def _at(times: np.ndarray, samples: np.ndarray) -> np.ndarray:
