@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbg._backend import batching
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 
 _NAMES = ("signal", "spikes", "wavelet", "signal_estimate", "detected", "wavelet_estimate")
@@ -24,13 +24,13 @@ class Scores(NamedTuple):
     spikes: Array
 
     @property
-    @standard_promotion
+    @public
     def detection_rate(self) -> Array:
         """The share of true spikes found, over the whole batch."""
         return arrays.divide(jnp.sum(self.hits), jnp.sum(self.spikes))
 
 
-@standard_promotion
+@public
 def scores(
     signal: Any,
     spikes: Any,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbg._backend import batching
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 
 
@@ -44,7 +44,7 @@ class Simulation(NamedTuple):
     variances: Array
 
 
-@standard_promotion
+@public
 def simulate(key: Array, params: Params | StudentParams, n: int) -> Simulation:
     """Draw a trace of `n` samples from Model 1 or Model 2, as the type of `params` says.
 

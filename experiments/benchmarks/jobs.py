@@ -31,7 +31,7 @@ class Job(NamedTuple):
 
     With a `truth`, answers are compared with it rather than with each other. `command` has the words that
     do the job as `jbg ... FILE`. Where `serial` is set, the peers use one core each. `variants` are other calls
-    of jbg on the same data.
+    of jbg on the same data. `gpu_peers` take the whole batch on the card.
     """
 
     data: tuple[np.ndarray, ...]
@@ -42,6 +42,7 @@ class Job(NamedTuple):
     command: tuple[str, ...] = ()
     serial: bool = False
     variants: dict[str, Callable[..., Any]] | None = None
+    gpu_peers: dict[str, Callable[..., Any]] | None = None
 
 
 def _each(function: Callable[..., Any]) -> Callable[..., np.ndarray]:
@@ -64,29 +65,21 @@ def _traces(count: int, n: int, wavelets: Any, prior: tuple = PRIOR) -> tuple[An
 
 def mgml(count: int, n: int) -> Job:
     peers = {"NumPy": Peer(loops.numpy_mgml), "NumPy in threads": Peer(partial(loops.threaded, loops.numpy_mgml))}
-    return Job(_samples(count, n), lambda _, z: mixture.mgml(z), lambda found: found.params.noise_var, peers)
+    job = Job(_samples(count, n), lambda _, z: mixture.mgml(z), lambda found: found.params.noise_var, peers)
+    return job._replace(gpu_peers={"CuPy": loops.cupy_mgml})
 
 
 def ml(count: int, n: int) -> Job:
-    from gmmx import GaussianMixtureSKLearn
-    from sklearn.mixture import GaussianMixture
-
     def numba(z: np.ndarray) -> np.ndarray:
         return loops.threaded(lambda z: loops.numba_ml(z, 1e-8 if z.dtype == float else 1e-4), z)
 
-    def general(kind: Any) -> Peer:
-        # These also fit the means, so their likelihood is a little higher.
-        def fit(z: np.ndarray) -> float:
-            with jax.enable_x64(False):  # gmmx has float32 only
-                return len(z) * float(kind(2).fit(z[:, None]).score(z[:, None]))
+    def scikit_learn(z: np.ndarray) -> float:
+        """It also fits the means, so its likelihood is a little higher."""
+        from sklearn.mixture import GaussianMixture
 
-        return Peer(_each(fit), 5)
+        return len(z) * float(GaussianMixture(2).fit(z[:, None]).score(z[:, None]))
 
-    peers = {
-        "Numba": Peer(numba, 20_000),
-        "gmmx": general(GaussianMixtureSKLearn),
-        "scikit-learn": general(GaussianMixture),
-    }
+    peers = {"Numba, plain EM in float64": Peer(numba, 20_000), "scikit-learn": Peer(_each(scikit_learn), 5)}
     return Job(
         _samples(count, n),
         lambda _, z: mixture.ml(z),
@@ -104,11 +97,21 @@ def _kalman(smooth: bool, count: int, n: int, taps: int) -> Job:
     truth, wavelets = _traces(count, n, taps)
     peers = {name: vmapped(getattr(state_space_peers, name)) for name in ("dynamax", "cuthbert")}
     peers["statsmodels"] = Peer(_each(partial(state_space_peers.statsmodels, smooth)), 20)
-    peers = peers if count * n < 1_000_000 else {}  # Those sizes only show how the time grows.
-    data = truth.trace, wavelets, truth.variances, np.full(count, PRIOR[-1])
+    # One long trace is for a filter that is parallel in time. None has room for a wider one's matrices.
+    on_gpu = state_space_peers.dynamax_parallel if count == 1 else state_space_peers.dynamax
+    job = Job(
+        data=(truth.trace, wavelets, truth.variances, np.full(count, PRIOR[-1])),
+        ours=lambda _, *data: kalman.log_likelihood(*data),
+        peers=peers if count * n < 1_000_000 else {},  # Those sizes only show how the time grows.
+        gpu_peers={"dynamax": vmapped(on_gpu).call} if count * n * taps**2 < 900_000_000 else None,
+    )
     if smooth:
-        return Job(data, lambda _, *data: kalman.smooth(*data), lambda found: found.mean[:, taps - 1 :], peers)
-    return Job(data, lambda _, *data: kalman.log_likelihood(*data), peers=peers)
+        return job._replace(ours=lambda _, *data: kalman.smooth(*data), answer=lambda found: found.mean[:, taps - 1 :])
+    return job
+
+
+def filtering(count: int, n: int, taps: int) -> Job:
+    return Job(_kalman(False, count, n, taps).data, lambda _, *data: kalman.filter(*data))
 
 
 def gradient(count: int, n: int, taps: int) -> Job:
@@ -116,7 +119,7 @@ def gradient(count: int, n: int, taps: int) -> Job:
     ours = jax.jit(jax.grad(lambda _, *data: kalman.log_likelihood(*data).sum(), 2))
     dynamax = jax.jit(jax.vmap(jax.grad(partial(state_space_peers.dynamax, False), 1)))
     job = _kalman(False, count, n, taps)
-    return job._replace(ours=ours, peers={"dynamax": Peer(dynamax, 4_000_000 // (n * taps * taps))})
+    return job._replace(ours=ours, peers={"dynamax": Peer(dynamax, 4_000_000 // (n * taps * taps))}, gpu_peers=None)
 
 
 def _gibbs(sampler: str, count: int, n: int, taps: int) -> Job:
@@ -237,6 +240,7 @@ JOBS: dict[str, tuple[Callable[..., Job], list[tuple[int, ...]]]] = {
     "ml": (ml, [(20_000, 70), (50_000, 20), (200, 5000)]),
     "likelihood": (partial(_kalman, False), _KALMAN_SIZES),
     "smoother": (partial(_kalman, True), _KALMAN_SIZES),
+    "filter": (filtering, [(2000, 200, 10), (1, 100_000, 10)]),
     "gradient": (gradient, [(2000, 200, 10), (100, 300, 40)]),
     "m2": (partial(_gibbs, "joint"), [(2000, 200, 10), (300, 333, 6), (130, 1100, 23)]),
     "m1": (partial(_gibbs, "collapsed"), [(2000, 200, 10), (300, 333, 6), (130, 500, 23)]),

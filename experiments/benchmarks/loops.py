@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -20,22 +21,33 @@ def threaded(function: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.nda
 
 
 def numpy_mgml(z: np.ndarray) -> np.ndarray:
-    """The rate, the variances and the spikes, a cache-sized block at a time. Returns the noise variance."""
+    """A cache-sized block at a time. Returns the noise variance."""
+    block = max(50_000 // z.shape[1], 1)
+    return np.concatenate([_sorting_mgml(np, z[first : first + block])[2] for first in range(0, len(z), block)])
+
+
+def cupy_mgml(z: Any) -> np.ndarray:
+    import cupy
+
+    return _sorting_mgml(cupy, cupy.from_dlpack(z))[2].get()
+
+
+def _sorting_mgml(xp: Any, z: Any) -> tuple:
+    """The rate, the two variances and the spikes."""
     n = z.shape[1]
-    count = np.arange(1, n, dtype=z.dtype)
-    constant = -3 * (count * np.log(count / n) + (n - count) * np.log1p(-count / n))
-    found, spikes, block = np.empty((3, len(z)), z.dtype), np.empty(z.shape, bool), max(50_000 // n, 1)
-    for first in range(0, len(z), block):
-        squares = np.square(z[first : first + block])
-        ascending, rows = np.sort(squares, 1), np.arange(len(squares))
-        below, above = np.cumsum(ascending, 1), np.cumsum(ascending[:, :0:-1], 1)
-        profile = count * np.log(above) + (n - count) * np.log(below[:, -2::-1]) + constant
-        best = np.argmin(profile, 1)
-        k = np.where(profile[rows, best] < n * np.log(below[:, -1]), best + 1, 0)
-        noise_var = below[rows, n - 1 - k] / (n - k)
-        found[:, first : first + block] = (k / n, np.where(k, above[rows, best] / (best + 1) - noise_var, 0), noise_var)
-        spikes[first : first + block] = squares > ascending[rows, n - 1 - k][:, None]
-    return found[2]
+    count = xp.arange(1, n, dtype=z.dtype)
+    constant = -3 * (count * xp.log(count / n) + (n - count) * xp.log1p(-count / n))
+    rows = xp.arange(len(z))
+    squares = xp.square(z)
+    ascending = xp.sort(squares, 1)
+    below = xp.cumsum(ascending, 1)
+    above = xp.cumsum(ascending[:, :0:-1], 1)
+    profile = count * xp.log(above) + (n - count) * xp.log(below[:, -2::-1]) + constant
+    best = xp.argmin(profile, 1)
+    k = xp.where(profile[rows, best] < n * xp.log(below[:, -1]), best + 1, 0)
+    noise_var = below[rows, n - 1 - k] / (n - k)
+    spike_var = xp.where(k, above[rows, best] / (best + 1) - noise_var, 0)
+    return k / n, spike_var, noise_var, squares > ascending[rows, n - 1 - k][:, None]
 
 
 @compiled

@@ -1,24 +1,42 @@
 """Equations (2) and (3) in general state-space packages. Each takes one trace, and gives its log likelihood,
 or with `smooth` the posterior mean of its last n sites."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 
-def dynamax(smooth: bool, trace: Array, wavelet: Array, variances: Array, noise_var: Array) -> Array:
+def dynamax(smooth: bool, trace: Array, *model: Array) -> Array:
+    from dynamax.linear_gaussian_ssm import inference
+
+    if smooth:
+        return inference.lgssm_smoother(_dynamax_params(*model), trace[:, None]).smoothed_means[:, 0]
+    return inference.lgssm_filter(_dynamax_params(*model), trace[:, None]).marginal_loglik
+
+
+def dynamax_parallel(smooth: bool, trace: Array, *model: Array) -> Array:
+    """By an associative scan."""
+    from dynamax.linear_gaussian_ssm import parallel_inference
+
+    params = _dynamax_params(*model)
+    with jax.default_matmul_precision("highest"):
+        if smooth:
+            return parallel_inference.lgssm_smoother(params, trace[:, None]).smoothed_means[:, 0]
+        return parallel_inference.lgssm_filter(params, trace[:, None]).marginal_loglik
+
+
+def _dynamax_params(wavelet: Array, variances: Array, noise_var: Array) -> Any:
     from dynamax.linear_gaussian_ssm import inference
 
     taps = len(wavelet)
     entering = variances[taps - 1 :][:, None, None] * jnp.zeros((taps, taps)).at[0, 0].set(1)
     first = jnp.diag(variances[:taps][::-1])
-    params = inference.make_lgssm_params(
+    return inference.make_lgssm_params(
         jnp.zeros(taps), first, jnp.eye(taps, k=-1), entering, wavelet[None], noise_var[None, None]
     )
-    if smooth:
-        return inference.lgssm_smoother(params, trace[:, None]).smoothed_means[:, 0]
-    return inference.lgssm_filter(params, trace[:, None]).marginal_loglik
 
 
 def cuthbert(smooth: bool, trace: Array, wavelet: Array, variances: Array, noise_var: Array) -> Array:

@@ -62,7 +62,7 @@ def measure(job: Job, dtype: str, interfaces: bool) -> Iterator[dict[str, Any]]:
         }
         return {"method": name, "seconds": timing.seconds / share, **ratios, "compile_seconds": timing.compile_seconds}
 
-    yield row("jbg", ours) | {"peak_mb": peak_mb(), "error": _error(job, answer, answer) if job.peers else np.nan}
+    yield row("jbg", ours) | {"peak_mb": peak_mb(), "error": error_of(job, answer, answer) if job.peers else np.nan}
     for name, variant in (job.variants or {}).items():
         yield row(f"jbg, {name}", timed(partial(variant, *on_device))) | {"peak_mb": peak_mb()}
     if interfaces:
@@ -74,10 +74,10 @@ def measure(job: Job, dtype: str, interfaces: bool) -> Iterator[dict[str, Any]]:
         part = [array[: peer.most] for array in data]
         with threadpool_limits(1 if job.serial else None):
             timing = timed(partial(peer.call, *part))
-        yield row(name, timing, len(part[0]) / count) | {"error": _error(job, np.asarray(timing.result), answer)}
+        yield row(name, timing, len(part[0]) / count) | {"error": error_of(job, np.asarray(timing.result), answer)}
 
 
-def _error(job: Job, found: np.ndarray, ours: Any) -> float:
+def error_of(job: Job, found: np.ndarray, ours: Any) -> float:
     """The median over replicates of the distance from jbg's answer; or from the truth, at the best gain and shift."""
     found = found.reshape(len(found), -1).astype(float)
     if job.truth is None:

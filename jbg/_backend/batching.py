@@ -20,7 +20,7 @@ from jax.custom_derivatives import SymbolicZero
 from jbg._backend import derivatives
 from jbg._backend.compiling import single_kernel
 from jbg._backend.devices import on_cpu, shard, spreading_mesh
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import standard_promotion
 
 Kernel = Callable[..., Any]
 

@@ -18,7 +18,7 @@ from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jbg._backend.devices import on_cpu
+from jbg._backend.devices import on_cpu, on_host
 
 # XLA hands reductions from this size on to a library, which a single kernel cannot call.
 LIBRARY_SIZE = 4096
@@ -47,9 +47,6 @@ _QUICK_OPTIONS = {
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_disable_hlo_passes": ",".join(_IDLE_PASSES),
 }
-# Newer releases of XLA drop the mark from a loop over arrays much larger than this.
-_LOOP_BYTES = 96_000
-_SHORTEST_BLOCK = 256  # Steps that fill a shorter one are large enough to do without the mark.
 
 
 def single_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -119,29 +116,6 @@ def _marked(plain: Callable[[list], list]) -> Callable[[list], list]:
     return differentiable
 
 
-def in_blocks(run: Callable[..., Any], carry: Any, inputs: Any, numbers: int, reverse: bool = False) -> Any:
-    """The outputs of a scan, run(carry, inputs) -> (carry, outputs), as one kernel for each block of its steps.
-
-    A step reads or writes at most `numbers` of any one array.
-    """
-    kernel = single_kernel(run)
-    first = jax.tree.leaves(inputs)[0]
-    steps = len(first)
-    longest = _LOOP_BYTES // (numbers * first.dtype.itemsize)
-    if steps <= longest or longest < _SHORTEST_BLOCK or not on_cpu():
-        return kernel(carry, inputs)[1]
-    count = -(-steps // longest)
-    extra = -steps % count
-
-    def blocked(values: jax.Array) -> jax.Array:
-        padding = [(extra, 0) if reverse else (0, extra)] + [(0, 0)] * (values.ndim - 1)
-        return jnp.pad(values, padding, "edge").reshape(count, -1, *values.shape[1:])
-
-    outputs = lax.scan(kernel, carry, jax.tree.map(blocked, inputs), reverse=reverse)[1]
-    start = extra if reverse else 0
-    return jax.tree.map(lambda values: lax.collapse(values, 0, 2)[start : start + steps], outputs)
-
-
 def sum_needs_library(values: jax.Array) -> bool:
     """Whether a reduction of these values would keep a function from being one kernel."""
     return on_cpu() and values.size >= LIBRARY_SIZE
@@ -168,12 +142,18 @@ def _computes(identity: Callable[[jax.Array], jax.Array], options: dict[str, Any
 
     def attempt() -> bool:
         try:
-            return np.array_equal(jax.jit(identity).lower(values).compile(options)(values), values)
+            with on_host(precise=False):
+                return np.array_equal(jax.jit(identity).lower(values).compile(options)(values), values)
         except jax.errors.JaxRuntimeError:
             return False
 
-    with ThreadPoolExecutor(1) as thread:  # A new thread is outside any trace or mesh.
-        return thread.submit(attempt).result()
+    return outside_any_trace(attempt)
+
+
+def outside_any_trace(function: Callable[[], Any]) -> Any:
+    """The function's result, from a new thread. That is outside any mesh too."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -1,7 +1,8 @@
 """The devices that jbg computes on."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,17 +12,50 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 def use_all_cores() -> None:
     """Spread batches over every CPU core. Call it once, before JAX's first computation."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if jax.config.values["jax_num_cpu_devices"] == count:
+    if jax.config.values["jax_num_cpu_devices"] == _core_count():
         return
     try:
-        jax.config.update("jax_num_cpu_devices", count)
+        jax.config.update("jax_num_cpu_devices", _core_count())
     except RuntimeError as error:
         raise RuntimeError("call jbg.use_all_cores() before JAX's first computation") from error
 
 
+def host_cores() -> int:
+    """The threads that a loop on the host may use: one a core, unless the user has set a number of CPU devices."""
+    chosen = jax.config.values["jax_num_cpu_devices"]
+    return chosen if chosen > 0 else _core_count()
+
+
+def _core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def chosen_platform() -> str | None:
+    """That of `jax.default_device`, if one is set."""
+    chosen = jax.config.values["jax_default_device"]
+    return getattr(chosen, "platform", chosen)
+
+
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return (chosen_platform() or jax.default_backend()) == "cpu"
+
+
+def beside(values: Any) -> contextlib.AbstractContextManager:
+    """A context whose default device is of the kind that these arrays are committed to."""
+    if jax.default_backend() != "cpu":
+        for leaf in jax.tree.leaves(values):
+            if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+                device = next(iter(leaf.sharding.addressable_devices))
+                if (device.platform == "cpu") != on_cpu():
+                    return jax.default_device(device)
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def on_host(precise: bool) -> Iterator[None]:
+    """For a new thread, which has settings of its own. If `precise`, it has 64-bit types."""
+    with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.enable_x64(precise):
+        yield
 
 
 def branches_cheaply() -> bool:
@@ -32,7 +66,7 @@ def branches_cheaply() -> bool:
 def cores() -> list[Any]:
     """The devices that a batch is spread over: one a core after `use_all_cores`, unless it is spread already."""
     asked = on_cpu() and jax.config.values["jax_num_cpu_devices"] > 1 and jax.sharding.get_abstract_mesh().empty
-    return jax.local_devices() if asked else jax.local_devices()[:1]
+    return jax.local_devices(backend=chosen_platform())[: None if asked else 1]
 
 
 def mesh_of(devices: Sequence[Any]) -> Mesh:

@@ -6,16 +6,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbg._backend import batching, compiling, stored
+from jbg._backend import batching, compiling, devices, stored
 from jbg._backend.batching import Kernel
-from jbg._backend.devices import cores, on_cpu
+from jbg._backend.entry import standard_promotion
 
 _IN_FLIGHT = 64  # calls ahead of the one being read, so that no core waits for a slow replicate
 _COMPILERS = ThreadPoolExecutor(3)
@@ -24,61 +24,57 @@ _REHEARSING = ContextVar("rehearsing", default=False)
 Item = TypeVar("Item")
 
 
-def heavy(kernel: Kernel, options: tuple, footprint: int) -> Kernel:
-    """`batching.rows` for kernel(*options, *arrays), one replicate at a time on a CPU.
+class _Signature(NamedTuple):
+    """What fixes a program, besides its kernel. `impls` names the generator of each leaf that is a key."""
 
-    Outside `jit` the host makes the loop, with a thread for each core, so one compilation serves every batch size.
+    options: tuple
+    structure: Any
+    impls: tuple
+    shapes: tuple
+    precise: bool
+
+
+class _Program(NamedTuple):
+    """The shapes of a kernel's results for one replicate, and the kernel on its way to being compiled."""
+
+    like: Any
+    compilation: Future
+    precise: bool
+
+
+def heavy(kernel: Kernel, options: tuple) -> Kernel:
+    """`batching.rows` for kernel(*options, *arrays), one replicate at a time on each core of the host.
+
+    Outside `jit` the host makes the loop, so one compilation serves every batch size. An accelerator hands the work
+    to its host, since it would have to take every replicate through every branch.
     """
 
     def run(*args: Any) -> Any:
         size = len(jax.tree.leaves(args)[0])
-        if tracing(args) or not on_cpu() or not size:
-            batched = _batched(kernel, options, batching.chunk_width(footprint, 1))
-            return _blank(batched.eval_shape(*args), ()) if _REHEARSING.get() else batched(*args)
+        traced = tracing(args)
+        if traced and devices.on_cpu():
+            return _batched(kernel, options)(*args)
         leaves, structure = jax.tree.flatten(args)
         impls = tuple(jax.random.key_impl(leaf) if _is_key(leaf) else None for leaf in leaves)
-        leaves = jax.device_get([jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves])
+        leaves = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
         shapes = tuple(jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in leaves)
-        precise = jax.dtypes.canonicalize_dtype(float) == np.float64
-        like, compilation = _program(kernel, options, structure, impls, shapes, precise)
+        signature = _Signature(options, structure, impls, shapes, jax.dtypes.canonicalize_dtype(float) == np.float64)
+        program = compiling.outside_any_trace(functools.partial(_program, kernel, signature))
         if _REHEARSING.get():
-            return _blank(like, (size,))
-        program = compilation.result()
-        out = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape), leaf.dtype), like)
-
-        def fill(row: int) -> None:
-            with jax.enable_x64(precise):  # Each thread has its own setting.
-                result = program(*(leaf[row] for leaf in leaves))
-            for whole, part in zip(jax.tree.leaves(out), jax.tree.leaves(result), strict=True):
-                whole[row] = np.asarray(part)
-
-        threads = ThreadPoolExecutor(len(cores()))
-        try:
-            for call in ahead((threads.submit(fill, row) for row in range(size)), _IN_FLIGHT * len(cores())):
-                call.result()
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-        return out
+            return _blank(program.like, size)
+        return _called_back(program, leaves) if traced else _each_row(program, jax.device_get(leaves))
 
     return run
 
 
-def compiling_ahead(pipeline: Callable[[], Item]) -> Item:
-    """The result of several `heavy` calls in turn. They are rehearsed on zeros, so that they compile side by side."""
-    if on_cpu() and not tracing():
+def rehearse(pipeline: Callable[[], Any]) -> None:
+    """Start to compile the `heavy` calls that a function makes, which give it zeros. Then other work can go on."""
+    if not tracing():
         token = _REHEARSING.set(True)
         try:
             pipeline()
         finally:
             _REHEARSING.reset(token)
-    return pipeline()
-
-
-@functools.cache
-def quickly(function: Kernel, static: tuple[int, ...], nested: bool) -> Kernel:
-    """`jit` for a large program. Only one that is not `nested` in another can choose how it is compiled."""
-    options = compiling.quick_options() if on_cpu() and not nested else None
-    return jax.jit(function, static_argnums=static, compiler_options=options)
 
 
 def ahead(calls: Iterable[Item], count: int) -> Iterator[Item]:
@@ -91,33 +87,81 @@ def ahead(calls: Iterable[Item], count: int) -> Iterator[Item]:
     yield from pending
 
 
+def tracing(*values: Any) -> bool:
+    """Whether these values, or any computed here, are only placeholders inside a transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((values, jnp.logical_not(False))))
+
+
+def _each_row(program: _Program, leaves: list[np.ndarray]) -> Any:
+    size = len(leaves[0])
+    out = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape), leaf.dtype), program.like)
+    compiled = program.compilation.result()
+
+    def fill(row: int) -> None:
+        with devices.on_host(program.precise):
+            result = compiled(*(leaf[row] for leaf in leaves))
+        for whole, part in zip(jax.tree.leaves(out), jax.tree.leaves(result), strict=True):
+            whole[row] = np.asarray(part)
+
+    cores = devices.host_cores()
+    threads = ThreadPoolExecutor(cores)
+    try:
+        for call in ahead((threads.submit(fill, row) for row in range(size)), _IN_FLIGHT * cores):
+            call.result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+    return out
+
+
+def _called_back(program: _Program, leaves: list[Array]) -> Any:
+    """`_each_row` from within an accelerator's program. Under `vmap` it gets more leading axes."""
+    types = [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in leaves]
+
+    def on_host(*packed: Array) -> Any:
+        leading = packed[0].shape[: -types[0].ndim - 1]
+        rows = [
+            np.asarray(words).reshape(-1).view(like.dtype).reshape(math.prod(leading), *like.shape)
+            for words, like in zip(packed, types, strict=True)
+        ]
+        results = _each_row(program, rows)
+        return jax.tree.map(lambda leaf: _as_words(leaf.reshape(leading + leaf.shape[1:])), results)
+
+    like = _blank(program.like, len(leaves[0]))
+    packed_like = jax.eval_shape(lambda like: jax.tree.map(_as_words, like), like)
+    packed = jax.pure_callback(on_host, packed_like, *map(_as_words, leaves), vmap_method="broadcast_all")
+    return jax.tree.map(lambda words, like: words.view(like.dtype)[..., 0], packed, like)
+
+
+def _as_words(values: Any) -> Any:
+    """With a last axis of at most 32 bits an entry. A callback's thread need not have 64-bit types enabled."""
+    return values[..., None].view(np.uint32 if values.dtype.itemsize > 4 else values.dtype)
+
+
 @functools.lru_cache(64)
-def _program(
-    kernel: Kernel, options: tuple, structure: Any, impls: tuple, shapes: tuple, precise: bool
-) -> tuple[Any, Future]:
-    """The shapes of the kernel's results for one replicate, and the kernel on its way to being compiled."""
-
+@standard_promotion
+def _program(kernel: Kernel, signature: _Signature) -> _Program:
     def one(*leaves: Array) -> Any:
-        pairs = zip(leaves, impls, strict=True)
+        pairs = zip(leaves, signature.impls, strict=True)
         args = [leaf if impl is None else jax.random.wrap_key_data(leaf, impl=impl) for leaf, impl in pairs]
-        return kernel(*options, *jax.tree.unflatten(structure, args))
+        return kernel(*signature.options, *jax.tree.unflatten(signature.structure, args))
 
-    entry = stored.entry_of(kernel.__module__, kernel.__name__, options, structure, impls, shapes, precise)
-    with jax.set_mesh(None):
-        if (program := stored.load(entry)) is not None:
-            return program.out_info, _COMPILERS.submit(lambda: program)
-        lowered = jax.jit(one).lower(*shapes)
+    entry = stored.entry_of(kernel.__module__, kernel.__name__, signature)
+    with devices.on_host(signature.precise):
+        if (loaded := stored.load(entry)) is not None:
+            return _Program(loaded.out_info, _COMPILERS.submit(lambda: loaded), signature.precise)
+        lowered = jax.jit(one).lower(*signature.shapes)
     settings = compiling.quick_options()
-    return lowered.out_info, _COMPILERS.submit(lambda: stored.save(entry, lowered.compile(settings)))
+    compilation = _COMPILERS.submit(lambda: stored.save(entry, lowered.compile(settings)))
+    return _Program(lowered.out_info, compilation, signature.precise)
 
 
 def _is_key(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _blank(like: Any, leading: tuple[int, ...]) -> Any:
-    """Zeros that take no memory."""
-    return jax.tree.map(lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), leading + leaf.shape), like)
+def _blank(like: Any, size: int) -> Any:
+    """A batch of zeros that take no memory."""
+    return jax.tree.map(lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), (size, *leaf.shape)), like)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -127,11 +171,6 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def tracing(*values: Any) -> bool:
-    """Whether these values, or any computed here, are only placeholders inside a transformation."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((values, jnp.logical_not(False))))
-
-
 @functools.cache
-def _batched(kernel: Kernel, options: tuple, width: int) -> Any:
-    return jax.jit(lambda *args: batching.rows(functools.partial(kernel, *options), width)(*args))
+def _batched(kernel: Kernel, options: tuple) -> Any:
+    return jax.jit(lambda *args: batching.rows(functools.partial(kernel, *options), width=1)(*args))

@@ -43,7 +43,7 @@ def load(entry: Path | None) -> Any:
         # JAX finds LAPACK when it first lowers a call of it. A loaded program would crash without that.
         jax.jit(jax.numpy.linalg.cholesky).lower(np.ones((1, 1)))
         return serialize_executable.deserialize_and_load(
-            code, inputs, outputs, execution_devices=jax.local_devices()[:1]
+            code, inputs, outputs, backend="cpu", execution_devices=jax.local_devices(backend="cpu")[:1]
         )
     except Exception:  # Damage raises many types, and each means that it must be compiled again.
         return None

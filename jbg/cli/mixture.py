@@ -22,7 +22,7 @@ _ESTIMATORS: dict[str, Any] = {"mgml": mixture.mgml, "corrected_mgml": mixture.c
 
 def run(file: Path, recording: io.Recording, traces: str | None, as_json: bool) -> None:
     rows = chosen_rows(recording, traces)
-    runtime.start(deconvolves=False)
+    runtime.start(deconvolves=False, samples=len(rows) * recording.length)
     size = max(_SAMPLES_A_CHUNK // recording.length, 1)
     estimates = [
         found for part in np.split(rows, range(size, len(rows), size)) for found in _estimates(recording.load(part))

@@ -15,16 +15,19 @@ import numpy as np
 import platformdirs
 
 import jbg
-from jbg._backend import stored
+from jbg._backend import devices, stored
 
-_SAMPLES_A_CHUNK = {"cpu": 1 << 15}  # for each device
-_SAMPLES_AN_ACCELERATOR_CHUNK = 1 << 23
+_SAMPLES_A_CORE = 1 << 15  # in a chunk
+_FEWEST_ACCELERATOR_SAMPLES = 1 << 27  # The CPU does fewer in the time that a GPU takes to start and compile.
 _CACHE_BYTES = 1 << 30
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
 
 
 @functools.cache
-def start(deconvolves: bool) -> None:
+def start(deconvolves: bool, samples: int = 0) -> None:
+    """`deconvolve` always computes on the host, and other jobs do unless they have very many `samples`."""
+    if (deconvolves or samples < _FEWEST_ACCELERATOR_SAMPLES) and not jax.config.values["jax_platforms"]:
+        jax.config.update("jax_platforms", "cpu")
     if jax.config.values["jax_num_cpu_devices"] < 1 and "host_platform_device_count" not in os.getenv("XLA_FLAGS", ""):
         with contextlib.suppress(RuntimeError):  # Called from a program that already computes, it keeps its devices.
             jbg.use_all_cores()
@@ -34,7 +37,7 @@ def start(deconvolves: bool) -> None:
         cache = platformdirs.user_cache_path("jbg")
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.name != "posix" or (cache.stat().st_uid == os.getuid() and not cache.stat().st_mode & 0o077):
-            if deconvolves and jax.default_backend() == "cpu":
+            if deconvolves:
                 stored.keep_in(cache)
             else:
                 _use_jax_cache(cache)
@@ -66,9 +69,8 @@ def _prune(cache: Path) -> None:
 
 
 def chunk_size(length: int) -> int:
-    """How many traces of this length keep every device busy, in little memory."""
-    samples = _SAMPLES_A_CHUNK.get(jax.default_backend(), _SAMPLES_AN_ACCELERATOR_CHUNK)
-    return jax.local_device_count() * max(samples // length, 1)
+    """How many traces of this length keep every core busy, in little memory."""
+    return devices.host_cores() * max(_SAMPLES_A_CORE // length, 1)
 
 
 @jax.jit

@@ -14,8 +14,6 @@ from jbg.deconvolution import defects
 from jbg.deconvolution.model import WILDEST, Samples
 from jbg.status import Status
 
-_NUMBERS_A_SAMPLE = 32  # about what a survey holds
-
 
 class Defects(NamedTuple):
     """What `defects.py` finds. The last two have a row for a trace whose suspects are trusted, and one without them."""
@@ -56,7 +54,7 @@ class _Best(NamedTuple):
 
 def survey(traces: Any, taps: int) -> Defects:
     """Each trace's defects. The search and the fit both need them, so they are a program of their own."""
-    kernel = dispatch.heavy(_survey, (taps,), _NUMBERS_A_SAMPLE * traces.shape[-1])
+    kernel = dispatch.heavy(_survey, (taps,))
     return batching.broadcast_call(kernel, traces=(traces, 1))
 
 

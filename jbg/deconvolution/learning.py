@@ -17,7 +17,6 @@ from jbg.deconvolution.pooling import Pooled
 from jbg.estimation.bayesian import Priors
 from jbg.status import Status
 
-NUMBERS_A_SITE = 128  # about what a chain holds, which sets how many traces go in a call
 _SEARCH_STREAM = 0x5EA2C4  # folded into a trace's key, and far from any replicate's number
 # A wavelet of one tap explains any wild sample, so a search that trusts the suspects must win by this much.
 _TRUSTING_COST = 10.0
@@ -72,9 +71,8 @@ def learn(keys: Array, traces: Any, wavelet: Any, blind: bool, settings: Setting
     else:
         traces = traces[..., None, :]
         noise_var = noise_var[..., None]
-    footprint = NUMBERS_A_SITE * traces.shape[-2] * (traces.shape[-1] + wavelet.shape[-1])
     return batching.broadcast_call(
-        dispatch.heavy(_learn, (settings.rules, blind), footprint),
+        dispatch.heavy(_learn, (settings.rules, blind)),
         keys,
         traces=(traces, 2),
         defects=(cleaning.survey(traces, wavelet.shape[-1]), jax.tree.map(lambda rank: rank + 1, DEFECT_RANKS)),

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jbg import _outcomes
 from jbg._backend import batching, dispatch, streams
 from jbg._backend.compiling import single_kernel
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 from jbg.deconvolution import caution, chain, cleaning, convergence, learning, noise, options, results, schedule, tally
 from jbg.deconvolution.chain import Wavelet
@@ -70,7 +70,7 @@ class _Draw(NamedTuple):
     noise_ar: Array
 
 
-@standard_promotion
+@public
 def posterior(
     key: Array,
     traces: Any,
@@ -111,44 +111,37 @@ def posterior(
     keys = batching.replicate_keys(key, batching.batch_shape(key, traces=(traces, 1)))
     keys = jax.vmap(partial(jax.random.split, num=chains))(keys.ravel()).reshape(*keys.shape, chains)
     traces = traces[..., None, :]
-    search = partial(learning.learn, keys, traces, np.zeros(taps, traces.dtype), blind=True, settings=settings)
-    starts = dispatch.compiling_ahead(search)
-    defects = cleaning.survey(traces, taps)
-    sample = dispatch.quickly(_sample, (0, 1), dispatch.tracing(keys, traces, starts, priors))
-    return sample(settings.rules, draws, keys, traces, defects, starts, offset, origin, warm_up, priors or Priors())
+    priors = jax.tree.map(lambda value: jnp.asarray(value, traces.dtype), priors or Priors())
+
+    def sample(starts: Learned) -> tuple[dict[str, Array], Array]:
+        return batching.broadcast_call(
+            dispatch.heavy(_chain, (settings.rules, draws)),
+            keys,
+            traces=(traces, 1),
+            defects=(cleaning.survey(traces, taps), DEFECT_RANKS),
+            start=(starts, LEARNED_RANKS),
+            reference=(starts.wavelet[..., :1, :], 1),
+            offset=(offset[..., None], 0),
+            origin=(np.asarray(origin, np.int32), 0),
+            warm_up=(np.asarray(warm_up, np.int32), 0),
+            priors=(priors, jax.tree.map(lambda _: 0, priors)),
+        )
+
+    unknown = learning.given(np.zeros((1, taps), traces.dtype))
+    dispatch.rehearse(partial(sample, unknown))
+    starts = learning.learn(keys, traces, unknown.wavelet, blind=True, settings=settings)
+    return _judged(*sample(starts), starts.status)
 
 
-def _sample(
-    rules: Rules,
-    draws: int,
-    keys: Array,
-    traces: Array,
-    defects: Defects,
-    starts: Learned,
-    offset: Any,
-    origin: int,
-    warm_up: int,
-    priors: Priors,
-) -> Posterior:
-    priors = jax.tree.map(lambda value: jnp.asarray(value, traces.dtype), priors)
-    found, status = batching.broadcast_call(
-        batching.rows(partial(_chain, rules, draws), batching.chunk_width(4 * draws * traces.shape[-1], 1)),
-        keys,
-        traces=(traces, 1),
-        defects=(defects, DEFECT_RANKS),
-        start=(starts, LEARNED_RANKS),
-        reference=(starts.wavelet[..., :1, :], 1),
-        offset=(jnp.asarray(offset, traces.dtype)[..., None], 0),
-        origin=(jnp.asarray(origin, jnp.int32), 0),
-        warm_up=(jnp.asarray(warm_up, jnp.int32), 0),
-        priors=(priors, jax.tree.map(lambda _: 0, priors)),
-    )
-    r_hat = (
-        _worst_r_hat(found, keys.shape) if draws >= _FEWEST_DRAWS else jnp.full(keys.shape[:-1], jnp.inf, traces.dtype)
-    )
+@jax.jit
+def _judged(found: dict[str, Array], status: Array, search_status: Array) -> Posterior:
+    """The statuses have the traces' leading axes, and then the chains'."""
+    rates = found["rate"]
+    enough = rates.shape[-1] >= _FEWEST_DRAWS
+    r_hat = _worst_r_hat(found, status.shape) if enough else jnp.full(status.shape[:-1], jnp.inf, rates.dtype)
     status = _outcomes.first_status(
         (status[..., 0] != 0, status[..., 0]),
-        (jnp.all(starts.status == Status.NO_SPIKES, -1), Status.NO_SPIKES),
+        (jnp.all(search_status == Status.NO_SPIKES, -1), Status.NO_SPIKES),
         (~(r_hat <= MOST_R_HAT), Status.DISAGREEMENT),
     )
     return Posterior(found, *_outcomes.with_status(status, r_hat))

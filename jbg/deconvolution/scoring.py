@@ -10,7 +10,7 @@ from jax import Array
 
 from jbg import metrics
 from jbg._backend import batching
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 from jbg.deconvolution.results import Fit
 from jbg.deconvolution.table import events
@@ -41,7 +41,7 @@ class FitScores(NamedTuple):
     status: Array
 
 
-@standard_promotion
+@public
 def score(
     fit: Fit, simulation: Simulation, wavelet: Any, tolerance: float = 1.0, remove_shift: bool = True
 ) -> FitScores:

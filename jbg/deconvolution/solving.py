@@ -10,7 +10,7 @@ from jax import Array
 
 from jbg import _outcomes
 from jbg._backend import batching, dispatch
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import checks
 from jbg.deconvolution import averaging, background, chain, cleaning, diagnosis, learning, options, pooling, results
 from jbg.deconvolution.cleaning import DEFECT_RANKS, Attempt, Defects
@@ -24,7 +24,7 @@ from jbg.status import Status
 _MOST_DISAGREEMENT = 0.1  # the share of the signal's energy by which the chains' means may differ
 
 
-@standard_promotion
+@public
 def deconvolve(
     key: Array,
     traces: Any,
@@ -68,10 +68,9 @@ def deconvolve(
     one_wavelet = learned.wavelet.shape[-2:-1] in ((), (1,))
     pools = shared and one_wavelet and keys.ndim > 0 and keys.shape[-1] > 1 and not isinstance(wavelet, Learned)
 
-    def solve() -> Fit:
-        found = learning.learn(keys, traces, learned.wavelet, blind, settings) if blind or pools else learned
+    def fit(found: Learned) -> Fit:
         return batching.broadcast_call(
-            dispatch.heavy(_fit, (settings.rules,), learning.NUMBERS_A_SITE * (traces.shape[-1] + taps)),
+            dispatch.heavy(_fit, (settings.rules,)),
             keys,
             traces=(traces, 1),
             defects=(cleaning.survey(traces, taps), DEFECT_RANKS),
@@ -83,10 +82,13 @@ def deconvolve(
             offset=(offset, 0),
         )
 
-    return jax.device_put(dispatch.compiling_ahead(solve), may_alias=True)
+    dispatch.rehearse(partial(fit, learned))
+    if blind or pools:
+        learned = learning.learn(keys, traces, learned.wavelet, blind, settings)
+    return jax.device_put(fit(learned), may_alias=True)
 
 
-@standard_promotion
+@public
 def learn_wavelet(
     key: Array,
     traces: Any,
@@ -112,7 +114,8 @@ def learn_wavelet(
     settings = options.checked_settings(traces.dtype, shared, positive, min_distance, effort, noise_var, noise_order)
     taps = _checked_wavelet(wavelet_length, wavelet, traces).wavelet
     learn = partial(learning.learn, _keys(key, traces, taps, settings), traces, taps, wavelet is None, settings)
-    return jax.device_put(dispatch.compiling_ahead(learn))
+    dispatch.rehearse(learn)
+    return jax.device_put(learn())
 
 
 def _keys(key: Array, traces: Any, wavelet: Any, settings: options.Settings) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jbg import _outcomes
 from jbg._backend import batching, derivatives
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 from jbg.estimation import scaling
 from jbg.inference import kalman
@@ -29,7 +29,7 @@ class DirectFit(NamedTuple):
     status: Array
 
 
-@standard_promotion
+@public
 def fit(
     trace: Any, wavelet: Any, variances: Any, noise_var: Any, *, most_steps: int = 200, weights: Any = None
 ) -> DirectFit:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbg._backend import batching
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import checks
 from jbg.estimation import stochastic_em, student_t
 from jbg.estimation.stochastic_em import EMFit, Schedule
@@ -20,7 +20,7 @@ _RATE = 0.05
 _BACKGROUND_SHARE = 1e-3
 
 
-@standard_promotion
+@public
 def fit(
     key: Array,
     trace: Any,

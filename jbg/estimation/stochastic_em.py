@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jbg import _outcomes
 from jbg._backend import batching
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 from jbg.estimation import m_step, scaling
 from jbg.inference import gibbs, kalman, problem, sweeps
@@ -67,7 +67,7 @@ class EMFit(NamedTuple):
     status: Array
 
 
-@standard_promotion
+@public
 def fit(
     key: Array,
     trace: Any,

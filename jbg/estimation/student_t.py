@@ -15,7 +15,7 @@ from jax.scipy.special import digamma, gammaln
 
 from jbg import _outcomes
 from jbg._backend import batching
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 from jbg.estimation import m_step, scaling
 from jbg.inference import kalman, problem, rings
@@ -40,7 +40,7 @@ class StudentFit(NamedTuple):
     status: Array
 
 
-@standard_promotion
+@public
 def fit(
     trace: Any,
     wavelet_length: int | None = None,

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbg._backend.compiling import in_blocks, single_kernel
+from jbg._backend.compiling import single_kernel
 from jbg._backend.devices import branches_cheaply
 from jbg._backend.elementary import log
+from jbg._backend.recursions import in_blocks, scan
 from jbg._numerics import arrays
 from jbg._numerics.arrays import at
 from jbg.inference import rings
@@ -73,11 +74,11 @@ def innovations(
             covariance = rings.with_row(covariance - link[:, None] * link, jnp.where(here, entering, 0), free)
             return (covariance, jnp.where(here, 0, mean), rings.after(slot, size)), (innovation, spread, state[::-1])
 
-        return lax.scan(step, carry, inputs)
+        return scan(step, carry, inputs)
 
     first, later = arrays.pad(variances[:taps], 0, size - taps), arrays.pad(variances[taps:], 0, 1)
     start = (jnp.eye(size, dtype=ring.dtype)[..., None] * first, jnp.zeros_like(ring), jnp.int32(0))
-    return in_blocks(run, start, (trace, noise, seen, later), ring.size if keep_means else ring[0].size)
+    return in_blocks(run, start, (trace, noise, seen, later), ring.size if keep_means else ring[0].size, size)
 
 
 def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, shifts: Array | None = None) -> Pivots:
@@ -113,12 +114,12 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, sh
         matrix, _, slot = carry
         row = with_sample(matrix, slot, inputs[0][0])
         pivots: Pivots
-        end, pivots = lax.scan(step, (row, *carry), (arrays.pad(inputs[0], -1, 1), *inputs))
+        end, pivots = scan(step, (row, *carry), (arrays.pad(inputs[0], -1, 1), *inputs))
         return end[1:], pivots
 
     weights, weighted = (arrays.pad(values, 0, len(wavelet) - 1) for values in (weights, weights * trace))
     start = (jnp.zeros((size, size, width), ring.dtype), jnp.zeros_like(ring), jnp.int32(0))
-    return in_blocks(run, start, (weights, weighted, variances, shifts), ring.size)
+    return in_blocks(run, start, (weights, weighted, variances, shifts), ring.size, size)
 
 
 def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None = None) -> Marginals:
@@ -156,7 +157,7 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
         links = inputs[1]
         first = (times(carry[0], links[-1]), *carry)
         numbered = (lax.iota(jnp.int32, len(links)), *inputs)
-        end, marginals = lax.scan(functools.partial(step, links), first, numbered, reverse=True)
+        end, marginals = scan(functools.partial(step, links), first, numbered, reverse=True)
         return end[1:], marginals
 
     old = 1 + variances * pivots.d
@@ -166,7 +167,7 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
         inputs += ((flips.variances - variances) / (old * new), new / old, flips.thresholds)
     mean = jnp.zeros((size, width), pivots.d.dtype)
     start = (jnp.zeros((size, size, width), mean.dtype), mean, jnp.int32((sites - 1) % size))
-    return in_blocks(run, start, inputs, mean.size, reverse=True)
+    return in_blocks(run, start, inputs, mean.size, size, reverse=True)
 
 
 def _flip_gain(a: Array, b: Array, change: Array, ratio: Array) -> Array:
@@ -200,9 +201,9 @@ def solve(pivots: Pivots, variances: Array, right: Array) -> Array:
 
     t = variances / (1 + variances * pivots.d)
     ring = jnp.zeros((size, width), t.dtype)
-    tz = in_blocks(functools.partial(lax.scan, forward), (ring, jnp.int32(0)), (t, pivots.c, right), ring.size)
+    tz = in_blocks(functools.partial(scan, forward), (ring, jnp.int32(0)), (t, pivots.c, right), ring.size, size)
     last = (ring, jnp.int32((sites - 1) % size))
-    return in_blocks(functools.partial(lax.scan, backward, reverse=True), last, (t, pivots.c, tz), ring.size, True)
+    return in_blocks(functools.partial(scan, backward, reverse=True), last, (t, pivots.c, tz), ring.size, size, True)
 
 
 def _shape_of(pivots: Pivots) -> tuple[int, int, int]:

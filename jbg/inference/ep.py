@@ -16,8 +16,8 @@ from jax import Array, lax
 from jbg import _outcomes
 from jbg._backend import batching, folding
 from jbg._backend.elementary import log
+from jbg._backend.entry import public
 from jbg._backend.folding import greater, lesser
-from jbg._backend.promotion import standard_promotion
 from jbg._numerics import checks, reversal
 from jbg.inference import cavities, gibbs, problem, rings
 from jbg.inference.cavities import Cavities, Likelihood, StandIns
@@ -83,7 +83,7 @@ class _Summary(NamedTuple):
     mismatch: Array
 
 
-@standard_promotion
+@public
 def posterior(trace: Any, params: Params, steps: int = 40, weights: Any = None) -> Approximated:
     """Approximate the posterior of the signal, and the evidence, with the parameters given.
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jbg import _outcomes
 from jbg._backend import batching, streams
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import checks
 from jbg.inference import problem, sweeps
 from jbg.inference.problem import Observed
@@ -28,7 +28,7 @@ class Sampled(NamedTuple):
     status: Array
 
 
-@standard_promotion
+@public
 def sample(
     key: Array,
     trace: Any,

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jbg import _outcomes
 from jbg._backend import batching
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays
 from jbg.inference import gibbs, kalman, problem, sliding, sweeps
 from jbg.inference.problem import Observed
@@ -31,7 +31,7 @@ class Support(NamedTuple):
     status: Array
 
 
-@standard_promotion
+@public
 def log_joint(trace: Any, spikes: Any, params: Params, weights: Any = None) -> Array:
     """ln p(trace, spikes; params), with one indicator a site."""
     observed = problem.checked_observed(trace, weights)
@@ -41,7 +41,7 @@ def log_joint(trace: Any, spikes: Any, params: Params, weights: Any = None) -> A
     return _log_joint(observed, spikes != 0, params)
 
 
-@standard_promotion
+@public
 def criterion(trace: Any, spikes: Any, params: Params, weights: Any = None) -> Array:
     """−2 ln p − n ln 2π, on the scale of L_N: lower is better."""
     observed = problem.without_missing(problem.checked_observed(trace, weights))
@@ -49,7 +49,7 @@ def criterion(trace: Any, spikes: Any, params: Params, weights: Any = None) -> A
     return -2 * log_joint(trace, spikes, params, weights) - count * math.log(2 * math.pi)
 
 
-@standard_promotion
+@public
 def local_search(trace: Any, params: Params, spikes: Any = False, weights: Any = None) -> Support:
     """Flip spikes, and swap them with sites nearby, from `spikes` (none by default) until nothing gains."""
     observed = problem.checked_observed(trace, weights)

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jbg._backend import batching, folding
 from jbg._backend.elementary import log
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 from jbg.inference import banded, problem, rings
 from jbg.inference.problem import Observed
@@ -43,19 +43,19 @@ class Smoothed(NamedTuple):
     lag_covariance: Array
 
 
-@standard_promotion
+@public
 def log_likelihood(trace: Any, wavelet: Any, variances: Any, noise_var: Any, weights: Any = None) -> Array:
     """ln p(trace | variances): the likelihood in equation (6), from the filter's innovations."""
     return _log_likelihoods(*checked(trace, wavelet, variances, noise_var, weights))
 
 
-@standard_promotion
+@public
 def filter(trace: Any, wavelet: Any, variances: Any, noise_var: Any, weights: Any = None) -> Filtered:
     """Filtered means, innovations and their variances, for each sample."""
     return _call(_filter, *checked(trace, wavelet, variances, noise_var, weights))
 
 
-@standard_promotion
+@public
 def smooth(trace: Any, wavelet: Any, variances: Any, noise_var: Any, weights: Any = None) -> Smoothed:
     """The second factor of equation (5). Site variances may be 0, but `noise_var` must be positive."""
     return _call(_smooth, *checked(trace, wavelet, variances, noise_var, weights))

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jbg._backend import batching
 from jbg._backend.compiling import LIBRARY_SIZE, single_kernel, sum_needs_library
+from jbg._backend.devices import on_cpu
 from jbg._numerics import arrays
 
 _LANES = 32
@@ -30,7 +31,7 @@ def gradient_width(sites: int, taps: int) -> int:
 
 def of_taps(wavelet: Array) -> Array:
     """The taps as a sample meets its sites, oldest first, filling whole vector registers."""
-    alone = wavelet.shape[1] == 1 and len(wavelet) > 4
+    alone = wavelet.shape[1] == 1 and len(wavelet) > 4 and on_cpu()
     return arrays.pad(wavelet[::-1], 0, -len(wavelet) % 8 if alone else 0)
 
 
@@ -54,6 +55,10 @@ def with_row(symmetric: Array, row: Array, slot: Array) -> Array:
 
 
 def with_slice(matrix: Array, values: Array, slot: Array, axis: int) -> Array:
+    if not on_cpu():  # There an update in place is a launch of its own, whereas a mask joins its neighbours.
+        return jnp.where(
+            lax.broadcasted_iota(slot.dtype, matrix.shape, axis) == slot, jnp.expand_dims(values, axis), matrix
+        )
     return lax.dynamic_update_index_in_dim(matrix, values, slot, axis, allow_negative_indices=False)
 
 
@@ -66,14 +71,14 @@ def before(slot: Array, size: int) -> Array:
 
 
 def inner(left: Array, right: Array) -> Array:
-    if left.shape[1] == 1:
+    if left.shape[1] == 1 and on_cpu():
         return arrays.matmul(left[:, 0], right[:, 0])[None]
     return jnp.sum(left * right, 0)
 
 
 def times(symmetric: Array, vector: Array) -> Array:
     vector = vector.reshape(symmetric.shape[1:])
-    if vector.shape[1] == 1:
+    if vector.shape[1] == 1 and on_cpu():
         return arrays.matmul(vector[:, 0], symmetric[..., 0])[:, None]
     if sum_needs_library(symmetric) and symmetric[..., 0].nbytes <= _MOST_LANE_BYTES:
         return functools.reduce(operator.add, map(operator.mul, symmetric, vector))

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jbg import _outcomes
 from jbg._backend.compiling import single_kernel
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import checks, roots
 from jbg.mixture import information, limits, model, tails
 from jbg.mixture.generalized import mgml
@@ -32,7 +32,7 @@ class Corrected(NamedTuple):
     standard_errors: Params
 
 
-@standard_promotion
+@public
 def corrected_mgml(z: Any) -> Corrected:
     """A consistent estimator: MGML, then a correction whose cost does not grow with N.
 
@@ -46,7 +46,7 @@ def corrected_mgml(z: Any) -> Corrected:
     return Corrected(*found, limits.on_params(_standard_errors, found.params, biased.threshold, float(z.shape[-1])))
 
 
-@standard_promotion
+@public
 def invert_limit(params: Params, samples: int | None = None) -> Estimate:
     """The inverse of `mgml_limit`. Give `samples` if `params` is an estimate from that many, so that its
     sampling error, and not only rounding, decides what is ill-conditioned."""

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbg._backend import batching
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 from jbg.mixture import model
 from jbg.mixture.model import Params
 from jbg.model import log_prior
 
 
-@standard_promotion
+@public
 def criterion(z: Any, spikes: Any, params: Params) -> Array:
     """L_N = −2 ln p(z, q; θ) − N ln 2π, of section 2.1."""
     z = checks.floats("z", z, 1)
@@ -25,20 +25,20 @@ def criterion(z: Any, spikes: Any, params: Params) -> Array:
     return _on_rows(_criterion, model.checked_params(params, z), spikes=spikes != 0, z=z)
 
 
-@standard_promotion
+@public
 def profile_criterion(z: Any) -> Array:
     """L′_N of equation (6), at N_e = 0..N on the last axis."""
     return _profile(checks.floats("z", z, 1))
 
 
-@standard_promotion
+@public
 def threshold_criterion(z: Any, threshold: Any) -> Array:
     """L″_N of equations (7) and (8)."""
     z = checks.floats("z", z, 1)
     return _at_threshold(z, checks.floats("threshold", threshold, like=z))
 
 
-@standard_promotion
+@public
 def log_likelihood(z: Any, params: Params) -> Array:
     """ln p(z; θ), of section 2.2."""
     z = checks.floats("z", z, 1)

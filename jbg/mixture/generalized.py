@@ -11,7 +11,7 @@ from jax import Array, lax
 from jbg import _outcomes
 from jbg._backend import folding
 from jbg._backend.compiling import single_kernel
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 from jbg.mixture import model, splitting
 from jbg.mixture.cuts import Cut, cut_at
@@ -28,7 +28,7 @@ class Classes(NamedTuple):
     narrow_var: Array
 
 
-@standard_promotion
+@public
 def mgml(z: Any, min_spikes: int = 0) -> Classified:
     """The exact maximum of the generalized marginal likelihood, over N_e = `min_spikes`..N − 1.
 
@@ -38,7 +38,7 @@ def mgml(z: Any, min_spikes: int = 0) -> Classified:
     return _on_samples(_mgml, checks.floats("z", z, 1), checks.whole("min_spikes", min_spikes, 0, 1))
 
 
-@standard_promotion
+@public
 def gl(z: Any) -> Classified:
     """A local maximum of the joint likelihood, amplitudes included, which has no global one.
 

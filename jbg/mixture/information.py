@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jbg._backend import folding
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import checks, roots
 from jbg.mixture import limits, model
 from jbg.mixture.model import Params
@@ -29,7 +29,7 @@ class _Quadrature(NamedTuple):
     scores: list[Array]
 
 
-@standard_promotion
+@public
 def fisher_information(params: Params, samples: int = 1) -> Array:
     """The expected information in that many samples, about (rate, spike_var, noise_var), on two last axes of 3.
 
@@ -38,13 +38,13 @@ def fisher_information(params: Params, samples: int = 1) -> Array:
     return limits.on_params(_information, model.checked_params(params), float(checks.whole("samples", samples)))
 
 
-@standard_promotion
+@public
 def cramer_rao_bound(params: Params, samples: int = 1) -> Array:
     """The inverse of `fisher_information`: the least covariance of an unbiased estimator, and ML's in the limit."""
     return limits.on_params(_bound, model.checked_params(params), float(checks.whole("samples", samples)))
 
 
-@standard_promotion
+@public
 def corrected_covariance(params: Params, threshold: Array) -> Array:
     """N times corrected MGML's covariance, as N grows, where MGML has this threshold.
 

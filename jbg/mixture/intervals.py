@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jbg import _outcomes
 from jbg._backend import batching
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks, roots
 from jbg.mixture import likelihood, model, surface
 from jbg.mixture.model import Params
@@ -50,7 +50,7 @@ class _Walk(NamedTuple):
     arrived: Array
 
 
-@standard_promotion
+@public
 def ml_intervals(z: Any, level: float = 0.95) -> Intervals:
     """For each parameter, the values around `ml`'s estimate that a likelihood-ratio test does not reject.
 

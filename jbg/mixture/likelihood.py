@@ -12,7 +12,7 @@ from jbg import _outcomes
 from jbg._backend import folding
 from jbg._backend.compiling import single_kernel
 from jbg._backend.elementary import log
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks, roots
 from jbg.mixture import model, surface
 from jbg.mixture.model import Params
@@ -36,7 +36,7 @@ class MLEstimate(NamedTuple):
     status: Array
 
 
-@standard_promotion
+@public
 def ml(z: Any) -> MLEstimate:
     """The local maximum of the likelihood reached from the best point of a 10 x 10 grid.
 

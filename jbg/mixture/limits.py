@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jbg import _outcomes
 from jbg._backend import batching
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks, roots
 from jbg.mixture import generalized, model, tails
 from jbg.mixture.model import Estimate, Params
@@ -19,7 +19,7 @@ from jbg.status import Status, failed
 _GRID = 512
 
 
-@standard_promotion
+@public
 def limit_criterion(threshold: Any, params: Params) -> Array:
     """L″_∞ of equation (11). At thresholds of 0 and infinity it is ln E[z²]."""
     params = model.checked_params(params)
@@ -28,19 +28,19 @@ def limit_criterion(threshold: Any, params: Params) -> Array:
     return on_params(_limit_criterion, params, threshold)
 
 
-@standard_promotion
+@public
 def mgml_limit(params: Params) -> Estimate:
     """Equation (12) at the global minimum of L″_∞, which is not always its only local one."""
     return on_params(_mgml_limit, model.checked_params(params))
 
 
-@standard_promotion
+@public
 def limit_minima(params: Params) -> Array:
     """How many interior local minima L″_∞ has. The paper conjectures one; dense mixtures have two."""
     return on_params(_count_minima, model.checked_params(params))
 
 
-@standard_promotion
+@public
 def gl_limit(params: Params) -> Estimate:
     """GL's local optimum of least threshold, or the status NO_ESTIMATE where that branch has ended.
 

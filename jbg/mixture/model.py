@@ -11,7 +11,7 @@ from jbg import _outcomes
 from jbg._backend import batching, folding, streams
 from jbg._backend.compiling import single_kernel
 from jbg._backend.elementary import bits_of
-from jbg._backend.promotion import standard_promotion
+from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 from jbg.mixture.cuts import SHORT
 from jbg.status import Status
@@ -45,7 +45,7 @@ class Classified(NamedTuple):
 RANKS = Params(0, 0, 0)
 
 
-@standard_promotion
+@public
 def sample(key: Array, params: Params, n: int) -> Array:
     """Draw `n` samples for each key, or for each set of parameters."""
     return _sample(checks.keys(key), checked_params(params), checks.whole("n", n))

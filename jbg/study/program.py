@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jbg._backend import batching, compiling, dispatch
-from jbg._backend.devices import mesh_of, on_cpu, shard
+from jbg._backend.devices import chosen_platform, mesh_of, on_cpu, shard
 from jbg.study import settings
 from jbg.study.paths import by_path
 from jbg.study.settings import Cell
@@ -31,7 +31,7 @@ class Program:
     ) -> None:
         self._impl = jax.random.key_impl(key)
         self.key_data = np.asarray(jax.random.key_data(key))
-        self._devices = tuple(jax.devices())
+        self._devices = tuple(jax.devices(chosen_platform()))
         self._cell = cell
         # A new function each time: JAX would reuse an earlier trace, with the globals that it saw then.
         self._one = jax.jit(lambda key, arguments: replicate_fn(key, **(cell.values | arguments)))
@@ -74,7 +74,7 @@ class Program:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of what the function computes, its constants included, whatever the chunks and devices."""
-        return self._digest(self._lower(tuple(jax.local_devices()[:1]), share=1).as_text())
+        return self._digest(self._lower(tuple(jax.local_devices(backend=chosen_platform())[:1]), share=1).as_text())
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., list[Array]]:
