@@ -42,8 +42,15 @@ def scores(
 ) -> Scores:
     """Compare k·x̂ with x and ĝ/k with g, where k = Σxx̂ / Σx̂². A detection counts only on its own site.
 
-    A blind estimate may also be shifted in time. The paper leaves that in; `remove_shift` takes out the
-    whole number of samples that fits the signal best.
+    Args:
+        signal, spikes: The truth, (..., sites).
+        wavelet: The truth, (..., L).
+        signal_estimate, detected, wavelet_estimate: Shaped like those.
+        remove_shift: Take out the whole number of samples that fits the signal best. A blind estimate may be shifted in
+            time, which the paper leaves in.
+
+    Returns:
+        Each (...).
     """
     given = (signal, spikes, wavelet, signal_estimate, detected, wavelet_estimate)
     like = checks.floats("signal", signal, 1)

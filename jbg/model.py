@@ -46,9 +46,15 @@ class Simulation(NamedTuple):
 
 @public
 def simulate(key: Array, params: Params | StudentParams, n: int) -> Simulation:
-    """Draw a trace of `n` samples from Model 1 or Model 2, as the type of `params` says.
+    """Draw traces from Model 1 or Model 2, as the type of `params` says.
 
-    For a batch, pass an array of keys, or parameters with leading axes.
+    Args:
+        key: One JAX key, or an array of them for a batch.
+        params: With a wavelet of (..., L) and the rest (...). Leading axes make a batch too.
+        n: Samples a trace.
+
+    Returns:
+        A `trace` of (..., n), and the rest (..., n + L − 1).
     """
     kind = StudentParams if isinstance(params, StudentParams) else Params
     return _simulate(checks.keys(key), checked_params(params, kind=kind), checks.whole("n", n))

@@ -211,7 +211,7 @@ def step(rules: Rules, mode: Wavelet, problem: Problem, seed: Array, state: Stat
         if mode == Wavelet.DRAW:
             key = jax.random.wrap_key_data(streams.fold_in(seed, _WAVELET_STREAM), impl="threefry2x32")
             state = arrays.when(control.wavelet, lambda state: wavelet.draw(problem, state, left, key), state)
-        return state._replace(echoes=single_kernel(echoes.synthesise)(state, state.shapes))
+        return state._replace(echoes=single_kernel(echoes.synthesise)(state))
 
     return arrays.when(control.events, update_events, state)
 

@@ -123,6 +123,15 @@ def grouped_beyond_chance(state: State) -> Array:
     return jnp.maximum(jnp.sum(listed & (gaps <= reach), dtype=count.dtype) - plausible, 0)
 
 
+def is_strained(problem: Problem, state: State) -> Array:
+    """Whether the events come in groups, or need faults of the noise that the trace did not show at first.
+
+    Rigid events that do so have not shown that free ones would do no better.
+    """
+    faulty = jnp.any(state.repairs.wild & ~problem.suspect) | (state.tuning.regime_cost > 0)
+    return faulty | (grouped_beyond_chance(state) > 0)
+
+
 def _gaps(state: State) -> tuple[Array, Array]:
     """The sites from each event to the next, and which of those entries mean anything."""
     gaps = jnp.diff(state.listed.places).astype(state.wavelet.dtype)

@@ -158,8 +158,30 @@ def by_span(samples: Array, taps: int, extra: int = 0) -> Array:
     return arrays.pad(samples, reach, reach + extra)
 
 
-def synthesise(state: State, shapes: Shapes) -> Array:
-    """The sum of the state's echoes, had they these shapes, at each sample from `MOST_ORDER` before the first."""
+def amplitudes(state: State) -> Array:
+    """At each site, the coefficient of the wavelet itself."""
+    return jnp.where(state.events.kind != model.Kind.NONE, state.events.coefficients[:, model.WAVELET_MODE], 0)
+
+
+def synthesise(state: State) -> Array:
+    """The sum of the state's echoes, at each sample from `MOST_ORDER` before the first."""
+    return _synthesised(state, state.wavelet, state.shapes.decay, lambda: state.shapes)
+
+
+def synthesise_with(state: State, wavelet: Array, decay: Array) -> Array:
+    """The same, had they this wavelet."""
+    return _synthesised(state, wavelet, decay, lambda: shapes_of(wavelet, state.shapes.geometry, decay))
+
+
+def _synthesised(state: State, wavelet: Array, decay: Array, shapes: Callable[[], Shapes]) -> Array:
+    # The papers' own echoes are a plain convolution, and need no tables.
+    def on_grid() -> Array:
+        return arrays.convolve(arrays.pad(amplitudes(state), model.MOST_ORDER, 0), wavelet)
+
+    return lax.cond(state.rigid & (decay == 0), on_grid, lambda: _added_up(state, shapes()))
+
+
+def _added_up(state: State, shapes: Shapes) -> Array:
 
     def add_echo(site: Array, event: Event, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         shape = echo(shapes, event)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbg._numerics import arrays, gamma
-from jbg.deconvolution import noise, population
+from jbg.deconvolution import echoes, noise
 from jbg.deconvolution.model import MODES, MOST_ORDER, WAVELET_MODE, Kind, Problem, State
 from jbg.deconvolution.sweep import Swept
 from jbg.inference import sliding
@@ -37,7 +37,7 @@ def sweep(
     swept = sliding.sweep(
         seed,
         _STEP,
-        signal=population.amplitudes(state),
+        signal=echoes.amplitudes(state),
         possible=problem.possible,
         residual=arrays.pad(errors, taps - 1, taps - 1 + MOST_ORDER),
         weights=arrays.pad(precision, taps - 1, taps - 1 + MOST_ORDER),

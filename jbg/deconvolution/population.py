@@ -163,7 +163,7 @@ def update(
     prior += log_alike_prior(alikes)
     # The papers' normal amplitudes have one size, and their sum of squares says it all.
     rayleigh = is_rayleigh(rules, state.rigid)
-    values = amplitudes(state)
+    values = echoes.amplitudes(state)
     log_normal = -(jnp.sum(state.counts) * jnp.log(candidates) + arrays.matmul(values, values) / candidates) / 2
     logs = arrays.when(rayleigh, lambda _: echoes.over_events(state, add_event, prior), prior + log_normal)
     chances = arrays.softmax(logs, greedy)
@@ -179,14 +179,9 @@ def update(
     return state._replace(spike_var=spike_var, alike=alike, events=state.events._replace(size=sizes))
 
 
-def amplitudes(state: State) -> Array:
-    """At each site, the coefficient of the wavelet itself."""
-    return jnp.where(state.events.kind != Kind.NONE, state.events.coefficients[:, model.WAVELET_MODE], 0)
-
-
 def keep_to_grid(state: State) -> Array:
     """Whether so many events lie on a sample that chance cannot have put them there."""
-    slopes = arrays.divide(state.events.coefficients[:, model.DELAY_MODE], amplitudes(state))
+    slopes = arrays.divide(state.events.coefficients[:, model.DELAY_MODE], echoes.amplitudes(state))
     delays = state.events.delay + slopes / state.shapes.geometry.frequency
     on_grid = jnp.sum((state.events.kind != Kind.NONE) & (jnp.abs(delays - jnp.round(delays)) < _ON_GRID))
     return (on_grid >= _FEWEST_ON_GRID) & (2 * on_grid > state.listed.length)

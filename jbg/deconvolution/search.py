@@ -14,18 +14,7 @@ from jbg import _outcomes
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
-from jbg.deconvolution import (
-    background,
-    chain,
-    density,
-    noise,
-    pooling,
-    population,
-    schedule,
-    starts,
-    transients,
-    wavelet,
-)
+from jbg.deconvolution import background, chain, density, echoes, noise, pooling, schedule, starts, transients, wavelet
 from jbg.deconvolution.chain import Wavelet
 from jbg.deconvolution.model import MOST_ORDER, Problem, Rules, State, Transient
 from jbg.deconvolution.pooling import Pooled
@@ -76,8 +65,7 @@ class _Run(NamedTuple):
     innovations: Array
     rigid: Array
     coloured: Array
-    grouped: Array  # whether its events come in groups
-    faulty: Array  # whether it needed faults of the noise that the trace did not show at first
+    strained: Array
     pooled: Pooled
 
 
@@ -129,8 +117,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         innovations=problem.trace.ravel(),
         rigid=no,
         coloured=no,
-        grouped=no,
-        faulty=no,
+        strained=no,
         pooled=pooling.nothing(dtype),
     )
     first = _Search(
@@ -171,10 +158,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         wavelet=wavelet,
         decay=transients.decay_of(transient),
         status=status,
-        # Rigid events that need groups or faults have not shown that free ones would do no better.
-        rigid_odds=jnp.minimum(
-            search.rigid_merit - search.free.merit, jnp.where(best.grouped | best.faulty, 1, jnp.inf)
-        ),
+        rigid_odds=jnp.minimum(search.rigid_merit - search.free.merit, jnp.where(best.strained, 1, jnp.inf)),
         coloured=search.best.coloured,
         pooled=search.best.pooled,
         evidence=jnp.fmax(search.best.evidence, search.null.evidence),
@@ -184,7 +168,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
 def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage, null: _Run) -> _Run:
     simplified, cost = wavelet.simplified(state)
     evidence = single_kernel(partial(density.log_evidence, rules))(problem, state) - cost
-    amplitudes = population.amplitudes(state)
+    amplitudes = echoes.amplitudes(state)
     turns = math.tau * state.events.delay
     return _Run(
         evidence=evidence,
@@ -203,8 +187,7 @@ def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage, null:
         innovations=problem.seen.ravel() * noise.innovations(problem, state),
         rigid=state.rigid,
         coloured=stage.white == 0,
-        grouped=density.grouped_beyond_chance(state) > 0,
-        faulty=jnp.any(state.repairs.wild & ~problem.suspect) | (state.tuning.regime_cost > 0),
+        strained=density.is_strained(problem, state),
         pooled=pooling.of_state(problem, state),
     )
 
@@ -317,7 +300,7 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     following = search.round + finished
     unrivalled = (
         best.rigid
-        & ~(best.grouped | best.faulty)
+        & ~best.strained
         & (free.event_count >= _PARSIMONY * best.event_count - 1)
         & (starts.smoothness(best.wavelet) < _SMOOTH)
     )

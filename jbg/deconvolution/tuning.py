@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbg._numerics import arrays
-from jbg.deconvolution import baseline, changes, model, noise, population
+from jbg.deconvolution import baseline, changes, echoes, model, noise, population
 from jbg.deconvolution.model import MOST_ORDER, Kind, Problem, State, Tuning
 
 _ROW_PRIOR_SAMPLES = 8  # a row's own noise level is pulled toward the common one as by this many samples
@@ -50,7 +50,7 @@ def reweighted(problem: Problem, state: State, errors: Array, surveys: Array) ->
 def cooled(problem: Problem, state: State, cooling: Array) -> Tuning:
     """The tuning once the events' signal-to-noise ratio has grown by this factor, or as far as the noise lets it."""
     whitened = noise.whitened_wavelet(state)
-    amplitudes = population.amplitudes(state)
+    amplitudes = echoes.amplitudes(state)
     gain = arrays.matmul(whitened, whitened)
     least_spike_var = model.LEAST_SNR * state.noise.variance / gain
     mean_square = arrays.matmul(amplitudes, amplitudes) / jnp.maximum(jnp.sum(state.counts), 1)

@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays, toeplitz
-from jbg.deconvolution import echoes, noise, population, transients, wavelet_prior
+from jbg.deconvolution import echoes, noise, transients, wavelet_prior
 from jbg.deconvolution.model import MOST_ORDER, WAVELET_MODE, Event, Problem, State, Transient
 
 _RIDGE = 1e-4  # of the information's diagonal, which keeps it positive definite in float32
@@ -33,7 +33,7 @@ def information(state: State) -> Array:
     reach = (taps - 1) // 2
     means = arrays.moving_sum(padded[:, 1], reach)[reach:][:sites] / (2 * reach + 1)
     weights = jnp.where(plain > 0, arrays.divide(at_peak, plain), 1) * jnp.maximum(plain, means)
-    signal = noise.whiten(population.amplitudes(state) * jnp.sqrt(weights), state.noise.whitener)
+    signal = noise.whiten(echoes.amplitudes(state) * jnp.sqrt(weights), state.noise.whitener)
     lags = arrays.autocorrelation(signal, taps) / state.noise.variance
     return lags + (jnp.arange(taps) == 0) * (_RIDGE * lags[0] + 1e-12)
 
@@ -101,15 +101,7 @@ def _rescaled(state: State, scale: Array) -> State:
 
 def _response(state: State, wavelet: Array, decay: Array) -> Array:
     """What the events would add to the innovations, had they this wavelet."""
-
-    # The papers' own echoes are a plain convolution, and need no tables.
-    def on_grid() -> Array:
-        return arrays.convolve(arrays.pad(population.amplitudes(state), MOST_ORDER, 0), wavelet)
-
-    def anywhere() -> Array:
-        return echoes.synthesise(state, echoes.shapes_of(wavelet, state.shapes.geometry, decay))
-
-    return arrays.convolve(lax.cond(state.rigid & (decay == 0), on_grid, anywhere), state.noise.whitener)
+    return arrays.convolve(echoes.synthesise_with(state, wavelet, decay), state.noise.whitener)
 
 
 def _gradient(state: State, errors: Array) -> Array:

@@ -33,7 +33,18 @@ class DirectFit(NamedTuple):
 def fit(
     trace: Any, wavelet: Any, variances: Any, noise_var: Any, *, most_steps: int = 200, weights: Any = None
 ) -> DirectFit:
-    """Climb from `wavelet` and `noise_var` until the gradient vanishes. EM reaches the same optimum."""
+    """Climb from `wavelet` and `noise_var` until the gradient vanishes. EM reaches the same optimum.
+
+    Args:
+        trace: (..., n). NaN marks a missing sample.
+        wavelet, noise_var: The start, (..., L) and (...).
+        variances: (..., n + L − 1), one for each site; or a number for them all.
+        most_steps: Of L-BFGS.
+        weights: (..., n). Sample k has noise of variance `noise_var / weights[k]`.
+
+    Returns:
+        A `wavelet` of (..., L), and the rest (...).
+    """
     args = kalman.checked(trace, wavelet, variances, noise_var, weights)
     args = derivatives.refused(_NO_DERIVATIVE, args)
     return _fit_batch(*args, checks.whole("most_steps", most_steps))

@@ -29,7 +29,19 @@ def fit(
     sampler: str = "joint",
     start: str = "student_t",
 ) -> EMFit:
-    """One row of Table 1. `start` is "student_t" (the paper's PI) or "random" (its RI)."""
+    """One row of Table 1: stochastic EM from a start of its own.
+
+    Args:
+        key: One JAX key, or one for each trace.
+        trace: (..., n). NaN marks a missing sample.
+        wavelet_length: L.
+        schedule: "mcem", "sem" or "saem", which have 300 sweeps each; or a `Schedule`.
+        sampler: "collapsed" (the paper's M1) or "joint" (M2).
+        start: "student_t" (the paper's PI) or "random" (its RI).
+
+    Returns:
+        The learned `params`, summaries of the n + L − 1 sites, and a `status` for each trace.
+    """
     checks.choice("start", start, ("student_t", "random"))
     key, trace = checks.keys(key), checks.floats("trace", trace, 1)
     (trace,) = checks.not_differentiated("hybrid.fit", trace)

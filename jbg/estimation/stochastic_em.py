@@ -79,10 +79,20 @@ def fit(
     chain: Chain | None = None,
     weights: Any = None,
 ) -> EMFit:
-    """Learn the parameters from `start`, except those named in `fixed`.
+    """Learn the parameters of Model 1.
 
-    `schedule` is "mcem", "sem" or "saem" (300 sweeps each), or a `Schedule`. `sampler` is "collapsed"
-    (M1) or "joint" (M2). `chain` is the sampler's first state, empty by default.
+    Args:
+        key: One JAX key, or one for each trace.
+        trace: (..., n). NaN marks a missing sample.
+        start: The first parameters, with a wavelet of (..., L) and the rest (...).
+        schedule: "mcem", "sem" or "saem", which have 300 sweeps each; or a `Schedule`.
+        sampler: "collapsed" (the paper's M1) or "joint" (M2).
+        fixed: The names of the parameters that keep their starting values.
+        chain: The sampler's first state, which is empty by default.
+        weights: (..., n). Sample k has noise of variance `noise_var / weights[k]`.
+
+    Returns:
+        The learned `params`, summaries of the n + L − 1 sites, and a `status` for each trace.
     """
     checks.choice("sampler", sampler, sweeps.SWEEPS)
     observed = problem.checked_observed(trace, weights)

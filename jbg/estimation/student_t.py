@@ -50,9 +50,18 @@ def fit(
     fixed: Collection[str] = (),
     weights: Any = None,
 ) -> StudentFit:
-    """Run `steps` of EM from the trace's most energetic window, or from the parameters in `start`.
+    """Learn the parameters of Model 2. The result can be differentiated.
 
-    Parameters named in `fixed` keep their starting values. The result can be differentiated.
+    Args:
+        trace: (..., n). NaN marks a missing sample.
+        wavelet_length: L, to start from the trace's most energetic window.
+        start: Or the first parameters, with a wavelet of (..., L) and the rest (...).
+        steps: Of EM.
+        fixed: The names of the parameters that keep their starting values.
+        weights: (..., n). Sample k has noise of variance `noise_var / weights[k]`.
+
+    Returns:
+        The learned `params`, `variances` and `signal` of (..., n + L − 1), and a `status` for each trace.
     """
     observed = problem.checked_observed(trace, weights)
     if (wavelet_length is None) == (start is None):

@@ -40,10 +40,20 @@ def sample(
     start: Chain | None = None,
     weights: Any = None,
 ) -> Sampled:
-    """Run one chain for each trace, and average all but the first `burn_in` sweeps (a quarter by default).
+    """Run one chain for each trace, and average its sweeps.
 
-    `sampler` is "collapsed" (the paper's M1) or "joint" (M2). Without a `start`, the chain begins empty,
-    with a noise variance that falls from the trace's power to its true value during the burn-in.
+    Args:
+        key: One JAX key, or one for each trace.
+        trace: (..., n). NaN marks a missing sample.
+        params: Model 1, with a wavelet of (..., L) and the rest (...).
+        sweeps, burn_in: How many there are in all, and how many are left out first: a quarter by default.
+        sampler: "collapsed" (the paper's M1) or "joint" (M2).
+        start: The chain's first state. Without one it begins empty, with a noise variance that falls from the trace's
+            power to its true value during the burn-in.
+        weights: (..., n). Sample k has noise of variance `noise_var / weights[k]`.
+
+    Returns:
+        Summaries of (..., n + L − 1), oldest site first, and a `status` for each trace.
     """
     checks.choice("sampler", sampler, SWEEPS)
     sweeps = checks.whole("sweeps", sweeps)

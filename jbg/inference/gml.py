@@ -33,7 +33,17 @@ class Support(NamedTuple):
 
 @public
 def log_joint(trace: Any, spikes: Any, params: Params, weights: Any = None) -> Array:
-    """ln p(trace, spikes; params), with one indicator a site."""
+    """ln p(trace, spikes; params).
+
+    Args:
+        trace: (..., n). NaN marks a missing sample.
+        spikes: (..., n + L − 1): whether each site is a spike.
+        params: Model 1, with a wavelet of (..., L) and the rest (...).
+        weights: (..., n). Sample k has noise of variance `noise_var / weights[k]`.
+
+    Returns:
+        (...), the broadcast leading axes.
+    """
     observed = problem.checked_observed(trace, weights)
     params = checked_params(params, observed.trace)
     spikes = problem.checked_sites("spikes", spikes, observed, params.wavelet)
@@ -43,7 +53,17 @@ def log_joint(trace: Any, spikes: Any, params: Params, weights: Any = None) -> A
 
 @public
 def criterion(trace: Any, spikes: Any, params: Params, weights: Any = None) -> Array:
-    """−2 ln p − n ln 2π, on the scale of L_N: lower is better."""
+    """−2 ln p − n ln 2π, on the scale of L_N: lower is better.
+
+    Args:
+        trace: (..., n). NaN marks a missing sample.
+        spikes: (..., n + L − 1): whether each site is a spike.
+        params: Model 1, with a wavelet of (..., L) and the rest (...).
+        weights: (..., n). Sample k has noise of variance `noise_var / weights[k]`.
+
+    Returns:
+        (...), the broadcast leading axes.
+    """
     observed = problem.without_missing(problem.checked_observed(trace, weights))
     count = jnp.sum(observed.weights > 0, -1, dtype=observed.trace.dtype)
     return -2 * log_joint(trace, spikes, params, weights) - count * math.log(2 * math.pi)
@@ -51,7 +71,17 @@ def criterion(trace: Any, spikes: Any, params: Params, weights: Any = None) -> A
 
 @public
 def local_search(trace: Any, params: Params, spikes: Any = False, weights: Any = None) -> Support:
-    """Flip spikes, and swap them with sites nearby, from `spikes` (none by default) until nothing gains."""
+    """Flip spikes, and swap them with sites nearby, until nothing gains.
+
+    Args:
+        trace: (..., n). NaN marks a missing sample.
+        params: Model 1, with a wavelet of (..., L) and the rest (...).
+        spikes: (..., n + L − 1), the start. There are none by default.
+        weights: (..., n). Sample k has noise of variance `noise_var / weights[k]`.
+
+    Returns:
+        `spikes` and `signal` of (..., n + L − 1), and the rest (...).
+    """
     observed = problem.checked_observed(trace, weights)
     params = checked_params(params, observed.trace)
     return _search_batch(observed, problem.checked_sites("spikes", spikes, observed, params.wavelet) != 0, params)

@@ -45,19 +45,52 @@ class Smoothed(NamedTuple):
 
 @public
 def log_likelihood(trace: Any, wavelet: Any, variances: Any, noise_var: Any, weights: Any = None) -> Array:
-    """ln p(trace | variances): the likelihood in equation (6), from the filter's innovations."""
+    """ln p(trace | variances): the likelihood in equation (6), from the filter's innovations.
+
+    Args:
+        trace: (..., n). NaN marks a missing sample.
+        wavelet: (..., L).
+        variances: (..., n + L − 1), one for each site; or a number for them all.
+        noise_var: (...).
+        weights: (..., n). Sample k has noise of variance `noise_var / weights[k]`.
+
+    Returns:
+        (...), the broadcast leading axes.
+    """
     return _log_likelihoods(*checked(trace, wavelet, variances, noise_var, weights))
 
 
 @public
 def filter(trace: Any, wavelet: Any, variances: Any, noise_var: Any, weights: Any = None) -> Filtered:
-    """Filtered means, innovations and their variances, for each sample."""
+    """Filtered means, innovations and their variances, for each sample.
+
+    Args:
+        trace: (..., n). NaN marks a missing sample.
+        wavelet: (..., L).
+        variances: (..., n + L − 1), one for each site; or a number for them all.
+        noise_var: (...).
+        weights: (..., n). Sample k has noise of variance `noise_var / weights[k]`.
+
+    Returns:
+        `means` of (..., n, L), and the rest (..., n).
+    """
     return _call(_filter, *checked(trace, wavelet, variances, noise_var, weights))
 
 
 @public
 def smooth(trace: Any, wavelet: Any, variances: Any, noise_var: Any, weights: Any = None) -> Smoothed:
-    """The second factor of equation (5). Site variances may be 0, but `noise_var` must be positive."""
+    """The second factor of equation (5). Site variances may be 0, but `noise_var` must be positive.
+
+    Args:
+        trace: (..., n). NaN marks a missing sample.
+        wavelet: (..., L).
+        variances: (..., n + L − 1), one for each site; or a number for them all.
+        noise_var: (...).
+        weights: (..., n). Sample k has noise of variance `noise_var / weights[k]`.
+
+    Returns:
+        `mean` and `variance` of (..., n + L − 1), and `lag_covariance` with a further axis of L.
+    """
     return _call(_smooth, *checked(trace, wavelet, variances, noise_var, weights))
 
 

@@ -81,8 +81,10 @@ class _Lifted(NamedTuple):
 
 
 def design_of(wavelet: Array) -> Design:
-    by_site = arrays.sliding(arrays.pad(wavelet, SITES - 1, SITES - 1), SITES + len(wavelet) - 1)[::-1]
-    return Design(by_site.T, by_site, by_site.T**2)
+    padded = arrays.pad(wavelet, SITES - 1, SITES - 1)
+    by_site = arrays.sliding(padded, SITES + len(wavelet) - 1)[::-1]
+    by_sample = arrays.sliding(padded[::-1], SITES)[::-1]  # Its transpose, but copied a run at a time.
+    return Design(by_sample, by_site, by_sample**2)
 
 
 def redraw(design: Design, prior: SpikePrior, window: Window, draws: Draws) -> tuple[Array, Array]:

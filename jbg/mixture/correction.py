@@ -38,6 +38,12 @@ def corrected_mgml(z: Any) -> Corrected:
 
     The status is NO_ESTIMATE where MGML's estimate has no inverse, as when it finds no spike, and
     ILL_CONDITIONED where inverting would magnify its sampling error past use.
+
+    Args:
+        z: (..., N), with the samples on the last axis.
+
+    Returns:
+        Each field (...).
     """
     z = checks.floats("z", z, 1)
     biased = mgml(z)
@@ -48,8 +54,16 @@ def corrected_mgml(z: Any) -> Corrected:
 
 @public
 def invert_limit(params: Params, samples: int | None = None) -> Estimate:
-    """The inverse of `mgml_limit`. Give `samples` if `params` is an estimate from that many, so that its
-    sampling error, and not only rounding, decides what is ill-conditioned."""
+    """The inverse of `mgml_limit`.
+
+    Args:
+        params: Each (...).
+        samples: N, if `params` is an estimate from that many. Its sampling error, and not only rounding, then decides
+            what is ill-conditioned.
+
+    Returns:
+        Each field (...).
+    """
     params = model.checked_params(params)
     exact = 1e-4 / float(jnp.finfo(params.rate.dtype).eps) ** 2
     return limits.on_params(_inverse, params, exact if samples is None else float(checks.whole("samples", samples)))

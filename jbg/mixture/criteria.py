@@ -18,7 +18,16 @@ from jbg.model import log_prior
 
 @public
 def criterion(z: Any, spikes: Any, params: Params) -> Array:
-    """L_N = −2 ln p(z, q; θ) − N ln 2π, of section 2.1."""
+    """L_N = −2 ln p(z, q; θ) − N ln 2π, of section 2.1.
+
+    Args:
+        z: (..., N), with the samples on the last axis.
+        spikes: Shaped like `z`.
+        params: Each (...).
+
+    Returns:
+        (...), the broadcast leading axes.
+    """
     z = checks.floats("z", z, 1)
     spikes = checks.floats("spikes", spikes, 1, z)
     checks.length("spikes", spikes, z.shape[-1], "sample")
@@ -27,20 +36,43 @@ def criterion(z: Any, spikes: Any, params: Params) -> Array:
 
 @public
 def profile_criterion(z: Any) -> Array:
-    """L′_N of equation (6), at N_e = 0..N on the last axis."""
+    """L′_N of equation (6), at N_e = 0..N on the last axis.
+
+    Args:
+        z: (..., N), with the samples on the last axis.
+
+    Returns:
+        (..., N + 1).
+    """
     return _profile(checks.floats("z", z, 1))
 
 
 @public
 def threshold_criterion(z: Any, threshold: Any) -> Array:
-    """L″_N of equations (7) and (8)."""
+    """L″_N of equations (7) and (8).
+
+    Args:
+        z: (..., N), with the samples on the last axis.
+        threshold: (...), the z² that parts spikes from noise.
+
+    Returns:
+        (...), the broadcast leading axes.
+    """
     z = checks.floats("z", z, 1)
     return _at_threshold(z, checks.floats("threshold", threshold, like=z))
 
 
 @public
 def log_likelihood(z: Any, params: Params) -> Array:
-    """ln p(z; θ), of section 2.2."""
+    """ln p(z; θ), of section 2.2.
+
+    Args:
+        z: (..., N), with the samples on the last axis.
+        params: Each (...).
+
+    Returns:
+        (...), the broadcast leading axes.
+    """
     z = checks.floats("z", z, 1)
     return _on_rows(_log_likelihood, model.checked_params(params, z), z=z)
 

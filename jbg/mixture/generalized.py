@@ -32,8 +32,14 @@ class Classes(NamedTuple):
 def mgml(z: Any, min_spikes: int = 0) -> Classified:
     """The exact maximum of the generalized marginal likelihood, over N_e = `min_spikes`..N − 1.
 
-    0 gives the global maximum, of section 2.4.2, and 1 the range of section 4.1. Derivatives hold the
-    spikes fixed.
+    Derivatives hold the spikes fixed.
+
+    Args:
+        z: (..., N), with the samples on the last axis.
+        min_spikes: 0 gives the global maximum, of section 2.4.2, and 1 the range of section 4.1.
+
+    Returns:
+        `spikes` shaped like `z`, and the rest (...).
     """
     return _on_samples(_mgml, checks.floats("z", z, 1), checks.whole("min_spikes", min_spikes, 0, 1))
 
@@ -44,6 +50,12 @@ def gl(z: Any) -> Classified:
 
     It alternates the parameters and the threshold, from MGML's spikes with `min_spikes=1`. The status is
     NO_ESTIMATE if that runs to no spikes or to all.
+
+    Args:
+        z: (..., N), with the samples on the last axis.
+
+    Returns:
+        `spikes` shaped like `z`, and the rest (...).
     """
     return _on_samples(_gl, checks.floats("z", z, 1), 1)
 

@@ -34,13 +34,28 @@ def fisher_information(params: Params, samples: int = 1) -> Array:
     """The expected information in that many samples, about (rate, spike_var, noise_var), on two last axes of 3.
 
     It is NaN where the mixture is one Gaussian, or a parameter is outside its range.
+
+    Args:
+        params: Each (...).
+        samples: N.
+
+    Returns:
+        (..., 3, 3).
     """
     return limits.on_params(_information, model.checked_params(params), float(checks.whole("samples", samples)))
 
 
 @public
 def cramer_rao_bound(params: Params, samples: int = 1) -> Array:
-    """The inverse of `fisher_information`: the least covariance of an unbiased estimator, and ML's in the limit."""
+    """The inverse of `fisher_information`: the least covariance of an unbiased estimator, and ML's in the limit.
+
+    Args:
+        params: Each (...).
+        samples: N.
+
+    Returns:
+        (..., 3, 3).
+    """
     return limits.on_params(_bound, model.checked_params(params), float(checks.whole("samples", samples)))
 
 

@@ -41,6 +41,12 @@ def ml(z: Any) -> MLEstimate:
     """The local maximum of the likelihood reached from the best point of a 10 x 10 grid.
 
     The gradient ends below 1e-8, or at what the precision allows, and the Hessian is checked.
+
+    Args:
+        z: (..., N), with the samples on the last axis.
+
+    Returns:
+        Each field (...).
     """
     return _ml_batch(checks.floats("z", z, 1))
 

@@ -21,7 +21,15 @@ _GRID = 512
 
 @public
 def limit_criterion(threshold: Any, params: Params) -> Array:
-    """L″_∞ of equation (11). At thresholds of 0 and infinity it is ln E[z²]."""
+    """L″_∞ of equation (11). At thresholds of 0 and infinity it is ln E[z²].
+
+    Args:
+        threshold: (...), on z².
+        params: Each (...).
+
+    Returns:
+        (...), the broadcast leading axes.
+    """
     params = model.checked_params(params)
     threshold = checks.floats("threshold", threshold, like=params.rate)
     batching.batch_shape(threshold=(threshold, 0), params=(params, model.RANKS))
@@ -30,13 +38,27 @@ def limit_criterion(threshold: Any, params: Params) -> Array:
 
 @public
 def mgml_limit(params: Params) -> Estimate:
-    """Equation (12) at the global minimum of L″_∞, which is not always its only local one."""
+    """Equation (12) at the global minimum of L″_∞, which is not always its only local one.
+
+    Args:
+        params: The truth, each (...).
+
+    Returns:
+        Each field (...).
+    """
     return on_params(_mgml_limit, model.checked_params(params))
 
 
 @public
 def limit_minima(params: Params) -> Array:
-    """How many interior local minima L″_∞ has. The paper conjectures one; dense mixtures have two."""
+    """How many interior local minima L″_∞ has. The paper conjectures one; dense mixtures have two.
+
+    Args:
+        params: The truth, each (...).
+
+    Returns:
+        (...).
+    """
     return on_params(_count_minima, model.checked_params(params))
 
 
@@ -45,6 +67,12 @@ def gl_limit(params: Params) -> Estimate:
     """GL's local optimum of least threshold, or the status NO_ESTIMATE where that branch has ended.
 
     An optimum that doubles the noise variance has lost the spikes to the noise, and is not that branch.
+
+    Args:
+        params: The truth, each (...).
+
+    Returns:
+        Each field (...).
     """
     return on_params(_gl_limit, model.checked_params(params))
 

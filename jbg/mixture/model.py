@@ -47,7 +47,16 @@ RANKS = Params(0, 0, 0)
 
 @public
 def sample(key: Array, params: Params, n: int) -> Array:
-    """Draw `n` samples for each key, or for each set of parameters."""
+    """Draw `n` samples for each key, or for each set of parameters.
+
+    Args:
+        key: One JAX key, or an array of them for a batch.
+        params: Each (...).
+        n: N.
+
+    Returns:
+        (..., N).
+    """
     return _sample(checks.keys(key), checked_params(params), checks.whole("n", n))
 
 

@@ -29,8 +29,13 @@ def run(
 ) -> Any:
     """`replicate_fn(fold_in(key, i), **settings)` for each i, as NumPy arrays stacked along a first axis.
 
-    `chunk_size` replicates run at a time, over all devices; by default as many as suit the memory. With a
-    `checkpoint` file, an interrupted study resumes and a finished one can be extended.
+    Args:
+        replicate_fn: (key, **settings) -> any pytree of arrays. It is traced.
+        key: The study's one key.
+        replicates: How many.
+        chunk_size: Replicates at a time, over all devices. By default as many as suit the memory.
+        checkpoint: A file from which an interrupted study resumes, and a finished one can be extended.
+        settings: Keywords for the function.
     """
     cell = cell_of(settings)
     with jax.set_mesh(None):  # A study has a mesh of its own.
@@ -54,8 +59,11 @@ def summarize(
 ) -> Summary:
     """Like `run`, but give the measures of the results, in memory that does not grow unless they are kept.
 
-    `truth` maps the ends of paths to true values, as in {"rate": 0.1}; a NamedTuple will do. With `until`,
-    `replicates` is the most that are run.
+    Args:
+        replicate_fn, key, replicates, chunk_size, checkpoint, settings: As for `run`.
+        truth: True values by the ends of their paths, as in {"rate": 0.1}. A NamedTuple will do.
+        keep: Keep every result too.
+        until: Stop once a measure is this precise. `replicates` is then the most that are run.
     """
     cell = cell_of(settings)
     with jax.set_mesh(None):
@@ -78,7 +86,13 @@ def sweep(
     """`summarize` at every combination of the grid's settings, the last varying fastest.
 
     Each uses the same keys, which sharpens comparisons. Cells that differ only in numbers that can be traced share a
-    compilation. `truth` may be a function of the settings, and `checkpoint` is a folder.
+    compilation.
+
+    Args:
+        replicate_fn, key, replicates, chunk_size, keep, until: As for `summarize`.
+        grid: The levels of each setting.
+        checkpoint: A folder.
+        truth: As for `summarize`, or a function of the settings that gives it.
     """
     cells = cells_of(grid)
     files = [None] * len(cells) if checkpoint is None else checkpoints.files_of(Path(checkpoint), cells)

@@ -53,7 +53,7 @@ def completed(problem, state):
             tangents=baseline.tangents_of(state.baseline.knots, problem.trace.shape[1], len(state.wavelet))
         ),
     )
-    return state._replace(echoes=echoes.synthesise(state, state.shapes))
+    return state._replace(echoes=echoes.synthesise(state))
 
 
 def draw_marks(rng, kinds, rigid):

@@ -10,7 +10,7 @@ from jax import lax
 from scipy import special
 
 from jbg._backend import streams
-from jbg.deconvolution import echoes, grid, model, noise, population, sweep
+from jbg.deconvolution import echoes, grid, model, noise, sweep
 from jbg.deconvolution.model import MOST_ORDER, Event, Kind, Rules
 from tests import oracles
 from tests.conftest import quick_jit
@@ -128,7 +128,7 @@ def test_rigid_moves_equal_enumeration(x64, move, rules, wavelet, sites):
         moments[-1][:, chosen] = np.ones(len(chosen)), mean, square
 
     def record(state):
-        amplitudes = population.amplitudes(state)
+        amplitudes = echoes.amplitudes(state)
         return jnp.stack([amplitudes != 0, amplitudes, amplitudes**2])
 
     found = chains(problem, state, move(rules, problem), record)
