@@ -23,7 +23,7 @@ from jbg.status import Status
 class Start(IntEnum):
     PILOT = 0  # from no events. The pilot of greatest merit decides how the chains start.
     RETRIED = 1  # a pilot too, which is run only if the best so far is free
-    FREED = 2  # and one from the best rigid pilot, with its events set free
+    FREED = 2  # and one from the best so far with its events set free
     RETUNED = 3  # the best pilot goes on under its own repulsion, which merges thickets, and sets it again
     BEST = 4  # from where the best pilot ended
     AFRESH = 5  # from no events, but rigid or free, and white or coloured, as that pilot was
@@ -48,9 +48,9 @@ SCHEDULE = (
     _pilot(schedule.NULL_MODEL._replace(draws=4)),
     _pilot(_RIGID),
     _pilot(_RIGID._replace(white=0)),
-    _pilot(_FREE._replace(settling=8, white=0, reluctance=0.0), Start.FREED),
     _pilot(_FREE),
     _pilot(_FREE._replace(cooling=1.2, reluctance=5.0), Start.RETRIED),
+    _pilot(_FREE._replace(settling=8, white=0, reluctance=0.0), Start.FREED),
     Row(Start.RETUNED, _RIGID._replace(settling=0, climbs=0), _FREE._replace(settling=12, white=0, reluctance=0.0)),
     Row(
         Start.BEST,
@@ -61,7 +61,7 @@ SCHEDULE = (
 )
 # Under a smooth wavelet events slide, and the chain needs up to this many times more steps to follow them.
 _SMOOTH_EFFORT = 5
-_DECISIVE_ODDS = 10.0  # With these log odds for one kind of trace, the other needs no pilot.
+_DECISIVE_ODDS = 10.0  # If the search found these log odds for one kind of trace, the other needs no pilot.
 _PROBING_REPULSION = 8.0  # A thicket hides the departures that it imitates, so retuning starts with at least this.
 _STUCK = 1.4  # times what chance does to a chain's evidence
 _SAME_PLACE = 2  # Where an event lies, within this many sites, is no disagreement.
@@ -83,14 +83,12 @@ class _Outcome(NamedTuple):
 
 
 class _Pilot(NamedTuple):
-    """The best pilot so far, whose state has the repulsion that it calls for; and the log odds for rigid events."""
+    """The best pilot so far. Its state has the repulsion that it calls for."""
 
     state: State
     merit: Array
     null_evidence: Array
     coloured: Array
-    rigid_odds: Array
-    strained: Array
 
 
 def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort: Array) -> Averaged:
@@ -119,26 +117,13 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
         # Free events that keep to the grid have only mended a spot where the rigid ones were stuck.
         wins &= ~(best.state.rigid & ~end.rigid & jnp.isfinite(best.merit) & population.keep_to_grid(end))
 
-        tested = (row.start == Start.FREED) & ~best.strained
-        best = best._replace(rigid_odds=jnp.where(tested, jnp.maximum(best.merit - merit, 0), best.rigid_odds))
-
         def ended(best: _Pilot) -> _Pilot:
             coloured = jnp.where(row.start <= Start.RETRIED, stage.white == 0, best.coloured)
-            state = single_kernel(caution.cautious)(problem, end)
-            return best._replace(
-                state=state, merit=merit, coloured=coloured, strained=density.is_strained(problem, end)
-            )
+            return best._replace(state=single_kernel(caution.cautious)(problem, end), merit=merit, coloured=coloured)
 
         return arrays.when(wins & stage.events, ended, best), _Outcome(mean, evidence, jnp.sum(end.counts))
 
-    none = _Pilot(
-        blank,
-        merit=lowest,
-        null_evidence=lowest,
-        coloured=learned.coloured,
-        rigid_odds=learned.rigid_odds,
-        strained=jnp.array(True),
-    )
+    none = _Pilot(blank, merit=lowest, null_evidence=lowest, coloured=learned.coloured)
     _, outcomes = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
     return _verdict(outcomes, learned.status)
 
@@ -156,11 +141,9 @@ def _stage(row: Row, best: _Pilot, learned: Learned, effort: Array) -> Stage:
     free_slowness = jnp.where(pilot, 1, jnp.sqrt(slowness))
     stage = schedule.with_effort(stage, effort * jnp.where(stage.rigid, slowness, free_slowness))
 
-    odds_against = jnp.where(stage.rigid, -best.rigid_odds, best.rigid_odds)
+    odds_against = jnp.where(stage.rigid, -learned.rigid_odds, learned.rigid_odds)
     ruled_out = pilot & stage.events & (odds_against > _DECISIVE_ODDS)
-    needless = ((row.start == Start.RETRIED) & best.state.rigid) | (
-        (row.start == Start.FREED) & (best.merit == -jnp.inf)
-    )
+    needless = jnp.where(best.state.rigid, row.start == Start.RETRIED, row.start == Start.FREED)
     return arrays.select(ruled_out | needless, stage._replace(settling=0, climbs=0), stage)
 
 
