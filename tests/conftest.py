@@ -42,9 +42,7 @@ def pytest_configure(config):
 
 def quick_jit(function, **options):
     """`jit` with the settings that `deconvolve` compiles itself with. Under XLA's own, its chain takes minutes."""
-    return jax.jit(
-        function, compiler_options=quick_options() if jax.devices()[0].platform == "cpu" else None, **options
-    )
+    return jax.jit(function, compiler_options=quick_options() if on_cpu() else None, **options)
 
 
 @contextmanager

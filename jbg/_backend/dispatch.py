@@ -147,8 +147,8 @@ def _program(kernel: Kernel, signature: _Signature) -> _Program:
 
     entry = stored.entry_of(kernel.__module__, kernel.__name__, signature)
     with devices.on_host(signature.precise):
-        if (loaded := stored.load(entry)) is not None:
-            return _Program(loaded.out_info, _COMPILERS.submit(lambda: loaded), signature.precise)
+        if kept := stored.find(entry):
+            return _Program(kept.like, _COMPILERS.submit(kept.load), signature.precise)
         lowered = jax.jit(one).lower(*signature.shapes)
     settings = compiling.quick_options()
     compilation = _COMPILERS.submit(lambda: stored.save(entry, lowered.compile(settings)))

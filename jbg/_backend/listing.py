@@ -5,8 +5,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg._backend.devices import on_cpu
-
 
 class Listing(NamedTuple):
     """The first `length` of `places` ascend. The rest mean nothing."""
@@ -17,11 +15,8 @@ class Listing(NamedTuple):
 
 def listing(mask: Array) -> Listing:
     """List a vector's true entries."""
-    if not on_cpu():
-        places = jnp.flatnonzero(mask, size=len(mask)).astype(jnp.int32)
-        return Listing(places, jnp.sum(mask, dtype=jnp.int32))
 
-    # On a CPU a plain loop is quicker than a scatter, and can be part of a single kernel.
+    # A plain loop is quicker than a scatter, and can be part of a single kernel.
     def append(found: Listing, entry: tuple[Array, Array]) -> tuple[Listing, None]:
         place, present = entry
         places = lax.dynamic_update_index_in_dim(found.places, place, found.length, 0, allow_negative_indices=False)

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import gzip
 import hashlib
 import os
 import pickle
 import platform
+import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jaxlib
@@ -34,25 +37,33 @@ def entry_of(*identity: Any) -> Path | None:
     return _folders[0] / f"jbg-{hashlib.sha256(repr((identity, _surroundings())).encode()).hexdigest()}-cache"
 
 
-def load(entry: Path | None) -> Any:
-    """The program, or None if it is missing or damaged."""
+class Kept(NamedTuple):
+    """The shapes of a program's results, which are known at once, and a function that loads it, which takes longer."""
+
+    like: Any
+    load: Callable[[], Any]
+
+
+def find(entry: Path | None) -> Kept | None:
+    """None if the program is missing or damaged."""
     if entry is None:
         return None
     try:
-        code, inputs, outputs = pickle.loads(entry.read_bytes())
-        # JAX finds LAPACK when it first lowers a call of it. A loaded program would crash without that.
-        jax.jit(jax.numpy.linalg.cholesky).lower(np.ones((1, 1)))
-        return serialize_executable.deserialize_and_load(
-            code, inputs, outputs, backend="cpu", execution_devices=jax.local_devices(backend="cpu")[:1]
-        )
-    except Exception:  # Damage raises many types, and each means that it must be compiled again.
+        like, serialised = pickle.loads(gzip.decompress(entry.read_bytes()))
+    except (OSError, EOFError, zlib.error, pickle.UnpicklingError):
         return None
+    # JAX finds LAPACK when it first lowers a call of it. A loaded program would crash without that.
+    jax.jit(jax.numpy.linalg.cholesky).lower(np.ones((1, 1)))
+    host = {"backend": "cpu", "execution_devices": jax.local_devices(backend="cpu")[:1]}
+    return Kept(like, functools.partial(serialize_executable.deserialize_and_load, *serialised, **host))
 
 
 def save(entry: Path | None, program: Any) -> Any:
     if entry is not None:
+        like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), program.out_info)
+        pickled = pickle.dumps((like, serialize_executable.serialize(program)))
         with contextlib.suppress(OSError), _staging.scratch_near(entry.parent) as scratch:
-            (scratch / entry.name).write_bytes(pickle.dumps(serialize_executable.serialize(program)))
+            (scratch / entry.name).write_bytes(gzip.compress(pickled, compresslevel=0))  # for its checksum
             _staging.replace(scratch / entry.name, entry)
     return program
 

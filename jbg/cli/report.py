@@ -1,8 +1,9 @@
 """The files that `jbg deconvolve` writes, gathered a chunk at a time. The signal waits on disk."""
 
-import importlib.util
+import importlib
 import json
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ class Report:
         self._traces: list[dict[str, Any]] = []
         self._wavelets: list[np.ndarray] = []
         self._pictured: list[tuple[np.ndarray, Fit]] = []
+        # Matplotlib is slow to import, so that goes on while the programs load.
+        self._plotting = ThreadPoolExecutor(1).submit(importlib.import_module, "matplotlib.figure")
 
     def add(self, traces: np.ndarray, fit: Fit) -> None:
         places = self._done + np.arange(len(traces))
@@ -95,7 +98,7 @@ class Report:
         lines += [
             f"  {_counted(count, 'trace')}: {status.message}" for status, count in sorted(tally.items()) if status
         ]
-        if importlib.util.find_spec("matplotlib") is None:
+        if isinstance(self._plotting.exception(), ImportError):
             return [*lines, '  no figure: it needs pip install ".[all]"']
         self._draw(table["events"][:: self._stride])
         return lines

@@ -4,15 +4,19 @@ import re
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
 import jbg
 from jbg import mixture
+from jbg._backend import entry
+from jbg._backend.devices import on_cpu
 from jbg.estimation import direct, hybrid, student_t
-from jbg.inference import gibbs, gml, kalman
-from tests.conftest import as_on, quick_jit
+from jbg.inference import ep, gibbs, gml, kalman
+from tests import oracles
+from tests.conftest import as_on
 
 KEY, G = jax.random.key(0), np.array([0.4, -1.0, 0.6, 0.2], np.float32)
 PARAMS = jbg.Params(G, 0.05, 1.0, 0.0, 0.01)
@@ -24,7 +28,7 @@ PARAMS = jbg.Params(G, 0.05, 1.0, 0.0, 0.01)
         lambda y: (kalman.smooth(y, G, 1.0, 1.0), kalman.filter(y[0], G, 1.0, 1.0), direct.fit(y, G, 1.0, 1.0)),
         lambda y: (gibbs.sample(KEY, y, PARAMS), gml.local_search(y, PARAMS), hybrid.fit(KEY, y, 4)),
         lambda y: (mixture.corrected_mgml(y), mixture.ml(y), mixture.gl(y[:, :50])),
-        lambda y: (jbg.deconvolve(KEY, y, 4, positive=True), jbg.posterior(KEY, y, 4)),
+        lambda y: (ep.posterior(y, PARAMS), kalman.smooth(jnp.tile(y[0], 20), G, 1.0, 1.0)),
     ],
 )
 def test_programs_have_full_precision_and_no_host_calls(call):
@@ -49,7 +53,7 @@ def test_float32_results_agree_with_the_cpu_s():
             mixture.ml(y).log_likelihood,
         )
         sampled = [gibbs.sample(key, y, PARAMS, 40, sampler).mean for sampler in ("collapsed", "joint")]
-        return jax.device_get((exact, [*sampled, quick_jit(lambda y: jbg.deconvolve(key, y, 6).signal)(y[:3])]))
+        return jax.device_get((exact, sampled))
 
     with as_on("gpu"):
         exact, sampled = results()
@@ -59,6 +63,61 @@ def test_float32_results_agree_with_the_cpu_s():
     # Rounding can turn one draw, and so part two chains; most stay together.
     for found, expected in zip(sampled, cpu_sampled, strict=True):
         assert np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.02
+
+
+@pytest.mark.parametrize("precise", [False, True])
+def test_deconvolve_gives_the_cpu_s_result_from_within_a_program(precise):
+    wavelet = np.pad(G, (0, 8))
+    y = np.random.default_rng(0).normal(0, 0.05, (3, 300))
+    y[:, 100:104] += G
+    keys = jax.random.split(KEY, 3)
+
+    def fit(key, trace):
+        return jbg.deconvolve(key, trace, wavelet=wavelet)
+
+    with jax.enable_x64(precise):
+        with jax.default_device(jax.devices("cpu")[0]):
+            expected = jax.device_get(fit(keys, y))
+        with as_on("gpu"):
+            found = [fit(keys, y), jax.jit(fit)(keys, y), jax.jit(jax.vmap(fit))(keys, y)]
+    assert expected.spike_probability[:, 100].min() > 0.9
+    for result in found:
+        assert result.signal.devices() == {jax.devices()[0]}
+        chex.assert_trees_all_equal_dtypes(result, expected)
+        chex.assert_trees_all_equal(result, expected)
+
+
+def test_work_goes_where_its_arrays_are():
+    host = jax.devices("cpu")[0]
+    form = entry.public(lambda values: on_cpu())
+    with as_on("gpu"):
+        assert form(jax.device_put(G, host)) and not form(G)
+        with jax.default_device(host):
+            assert form(G)
+        assert mixture.mgml(jax.device_put(G, host)).params.rate.devices() == {host}
+
+
+@pytest.mark.parametrize("wavelet", [G, [1.0, -1.0]], ids=["forgetful", "with a null in its spectrum"])
+def test_a_long_trace_s_blocks_run_abreast_and_equal_dense_algebra(x64, wavelet):
+    rng = np.random.default_rng(0)
+    wavelet = np.array(wavelet, float)
+    variances = rng.uniform(0.5, 1.5, 1300 + len(wavelet) - 1)
+    trace = np.convolve(np.sqrt(variances) * rng.normal(size=len(variances)), wavelet, "valid")
+    likelihood, mean, covariance = oracles.gaussian(trace, wavelet, variances, 1e-5)
+
+    def of_wavelet(wavelet):
+        return kalman.log_likelihood(trace, wavelet, variances, 1e-5)
+
+    with as_on("gpu"):
+        assert unknown_loop_depth(jax.make_jaxpr(of_wavelet)(wavelet).jaxpr) == 1
+        value, slope = jax.value_and_grad(of_wavelet)(wavelet)
+        smoothed = kalman.smooth(trace, wavelet, variances, 1e-5)
+    np.testing.assert_allclose(value, likelihood, rtol=1e-9)
+    np.testing.assert_allclose(smoothed.mean, mean, atol=1e-7)
+    np.testing.assert_allclose(smoothed.variance, np.diag(covariance), atol=1e-8)
+    step = 1e-7 * np.eye(len(wavelet))[1]
+    low, high = (oracles.gaussian(trace, wavelet + side * step, variances, 1e-5)[0] for side in (-1, 1))
+    np.testing.assert_allclose(slope[1], (high - low) / 2e-7, rtol=1e-3)
 
 
 def unknown_loop_depth(jaxpr):

@@ -27,7 +27,7 @@ def test_chains_are_aligned_cover_the_truth_and_go_into_arviz():
     draws = jbg.posterior(jax.random.key(0), 1e3 + 5 * trace, 6, origin=0)
     assert draws["signal"].shape == (4, 500, 300)
     names = ["wavelet", "offset", "rate", "spike_var", "noise_var"]
-    worst = float(arviz.rhat(arviz.from_dict(posterior=draws), var_names=names).to_array().max())
+    worst = float(arviz.rhat(arviz.convert_to_dataset(draws), var_names=names).to_array().max())
     assert worst - 1e-3 <= draws.r_hat <= 1.01
     assert draws.status == Status.OK
     norm = np.linalg.norm(wavelet)
