@@ -7,6 +7,7 @@ import runpy
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import scipy.io
+from scipy.signal import hilbert
 
 import jbg
 from experiments import family, recordings
@@ -22,7 +24,7 @@ from experiments.common import main
 from jbg.deconvolution import model
 
 Change = Callable[[Any], Any]
-_TRACES = {"table1": 300, "band_limited": 60, "field": 30, "ringing": 40}
+_TRACES = {"table1": 300, "band_limited": 60, "band_limited at 50 dB": 100, "field": 30, "ringing": 40}
 
 
 class Ablation(NamedTuple):
@@ -55,9 +57,9 @@ def unchanged(field: str) -> Change:
 ABLATIONS = {
     "free events": Ablation(("stretched",), only(rigid=True)),
     "rigid traces": Ablation(("band_limited",), only(rigid=False)),
-    "stretch": Ablation(("steel",), without_modes(model.STRETCH_MODE) | {"model.STRETCH_SCALE": to(1e-4)}),
-    "phase and attenuation": Ablation(("attenuated",), without_modes(model.PHASE_MODE, model.ATTENUATION_MODE)),
-    "cloud": Ablation(("attenuated",), without_modes(*range(model.FIRST_CLOUD_MODE, model.MODES))),
+    "stretch": Ablation(("broadening_peaks",), without_modes(model.STRETCH_MODE) | {"model.STRETCH_SCALE": to(1e-4)}),
+    "phase and attenuation": Ablation(("rotated",), without_modes(model.PHASE_MODE, model.ATTENUATION_MODE)),
+    "cloud": Ablation(("steel",), without_modes(*range(model.FIRST_CLOUD_MODE, model.MODES))),
     "heavy-tailed sizes": Ablation(("clipped",), {"model.SIZE_WEIGHTS": lambda weights: np.eye(len(weights))[0]}),
     "events of one size": Ablation(("busy_neuron",), {"model.ALIKE_CHANCE": to(1e-300), "model.ALIKE_SHARE": to(0.0)}),
     "hard core": Ablation(("attenuated",), {"model.CORE_TURN": to(0.0)}),
@@ -70,9 +72,9 @@ ABLATIONS = {
     "suspects": Ablation(("family",), {"defects.suspects": to(lambda trace: jnp.zeros(len(trace), bool))}),
     "rails": Ablation(("clipped",), {"defects.rails": to(jnp.zeros_like)}),
     "rounding": Ablation(("family",), {"defects.rounding_step": to(lambda _: 0.0)}),
-    "cooling": Ablation(("band_limited", "noise_free"), stages(lambda stage: stage._replace(cooling=1e9))),
+    "cooling": Ablation(("noise_free",), stages(lambda stage: stage._replace(cooling=1e9))),
     "reluctance": Ablation(("attenuated",), stages(lambda stage: stage._replace(reluctance=0.0))),
-    "aimed moves": Ablation(("attenuated",), {"moves._AIMED_SHARE": to(0.0)}),
+    "aimed moves": Ablation(("steel",), {"moves._AIMED_SHARE": to(0.0)}),
     "window sampler": Ablation(("table1",), {"grid.resolves": to(lambda _: jnp.array(False))}),
     "cost of an event": Ablation(("steel",), {"density._EVENT_COST": to(0.0)}),
     "the wavelet's prior": Ablation(
@@ -84,31 +86,32 @@ ABLATIONS = {
     ),
     "variations": Ablation(("ringing",), {"search.ROUNDS": lambda rounds: (*rounds[:2], *rounds[3:])}),
     "coloured starts": Ablation(
-        ("steel",), stages(lambda stage: stage._replace(white=jnp.where(stage.events, jnp.maximum(stage.white, 3), 0)))
+        ("ecg",), stages(lambda stage: stage._replace(white=jnp.where(stage.events, jnp.maximum(stage.white, 3), 0)))
     ),
     "wild samples in the chain": Ablation(("family",), {"model.WILD_RATE": to(1e-300)}),
     "free events that keep to the grid": Ablation(
-        ("band_limited",), {"population.keep_to_grid": to(lambda _: jnp.array(False))}
+        ("band_limited at 50 dB",), {"population.keep_to_grid": to(lambda _: jnp.array(False))}
     ),
-    "the rigid side's cost": Ablation(("family",), {"density._RIGID_COST": to(0.0)}),
-    "drift before a unit root": Ablation(("field",), {"noise.without_unit_root": to(lambda whitener: whitener)}),
+    "the rigid side's cost": Ablation(("timing_coarse",), {"density._RIGID_COST": to(0.0)}),
+    "drift before a unit root": Ablation(
+        ("slow_recovery",), {"noise.without_unit_root": to(lambda whitener: whitener)}
+    ),
     "ceilings on bursts": Ablation(("acrylic",), {"model.BURST_COST": to(0.0)}),
     "half-cycle hops": Ablation(("acrylic",), {"moves._HOPPING_SHARE": to(0.0)}),
     "weight after a rail": Ablation(("acrylic",), {"tuning._RAIL_DOUBT": to(1.0)}),
-    "cost of groups": Ablation(("ecg",), {"density._GROUPED_COST": to(0.0)}),
+    "cost of groups": Ablation(("two_neurons",), {"density._GROUPED_COST": to(0.0)}),
     "rises and decays": Ablation(
         ("calcium",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.decays)}
     ),
     "bursts of decays": Ablation(("calcium",), {"density._MOST_BURST_SNR": to(0.0)}),
     "shared tails": Ablation(("calcium",), {"density._shared_tails": to(lambda _: 0.0)}),
-    "the free rival": Ablation(
-        ("broadening_peaks",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.rival)}
-    ),
+    "the free rival": Ablation(("steel",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.rival)}),
 }
 
 
 def on_model(cases: dict, name: str, seed: int) -> dict[str, float]:
-    case = cases[name](seed, _TRACES[name])
+    draw = cases.get(name, partial(cases["band_limited"], snr_db=50))
+    case = draw(seed, _TRACES[name])
     taps = case.wavelet.shape[1]
     # A loose bound on the length gives the wavelet's prior something to do.
     options = {"wavelet_length": 2 * taps} if name == "ringing" else {"wavelet": case.wavelet}
@@ -121,18 +124,34 @@ def on_model(cases: dict, name: str, seed: int) -> dict[str, float]:
     return {"relative_mse": scores["relative_mse"], "false_alarms": scores["false_alarms"], "seconds": seconds}
 
 
-def off_model(hard: dict, name: str, seed: int) -> dict[str, float]:
+def of_family(seed: int) -> dict[str, float]:
     rng = np.random.default_rng(seed)
-    if name == "family":
-        drawn = [family.draw(rng) for _ in range(60)]
-        traces, wavelets = (np.array([getattr(one, field) for one in drawn]) for field in ("trace", "wavelet"))
-        return {"f1": family.f1_scores(drawn, jbg.deconvolve(jax.random.key(seed), traces, wavelet=wavelets)).mean()}
-    trial = (hard["GROUPS"]["events"] | hard["GROUPS"]["robust"])[name](rng)
-    options = trial.options
-    if name == "busy_neuron":  # The search takes far longer than the rest.
-        options = {"wavelet": hard["transient"](np.arange(100.0), 1, 12), "positive": True}
-    fit = jbg.deconvolve(jax.random.key(seed), trial.traces, **options)
-    return {"f1": float(trial.judge(fit, jbg.events(fit))[1].split()[1]), "ok": np.mean(fit.status == jbg.Status.OK)}
+    drawn = [family.draw(rng) for _ in range(60)]
+    traces, wavelets = (np.array([getattr(one, field) for one in drawn]) for field in ("trace", "wavelet"))
+    return {"f1": family.f1_scores(drawn, jbg.deconvolve(jax.random.key(seed), traces, wavelet=wavelets)).mean()}
+
+
+def rotated(hard: dict, rng: np.random.Generator) -> Any:
+    """Echoes of a known burst, each turned by up to 45 degrees, as on reflection from a lossy layer."""
+    times = hard["four_echoes"](rng)
+    bursts = hilbert(hard["burst"](np.arange(hard["SHORT"]) - times[..., None], 12))
+    clean = np.sum(bursts * np.exp(1j * np.pi / 4 * rng.uniform(-1, 1, (*times.shape, 1))), 1).real
+    return hard["Trial"](hard["noisy"](rng, clean, 0.003), hard["known_burst"](), hard["finds"](times, 2, 0.97))
+
+
+def off_model(hard: dict, name: str, seed: int) -> dict[str, float]:
+    """The means over three seeds."""
+    draw = (hard["GROUPS"]["events"] | hard["GROUPS"]["robust"] | {"rotated": partial(rotated, hard)})[name]
+    rows = []
+    for own in range(seed, seed + 3):
+        trial = draw(np.random.default_rng(own))
+        options = trial.options
+        if name == "busy_neuron":  # The search takes far longer than the rest.
+            options = {"wavelet": hard["transient"](np.arange(100.0), 1, 12), "positive": True}
+        fit = jbg.deconvolve(jax.random.key(own), trial.traces, **options)
+        holds, figure = trial.judge(fit, jbg.events(fit))
+        rows.append({"f1": float(figure.split()[1]), "ok": np.mean(fit.status == jbg.Status.OK), "holds": float(holds)})
+    return pd.DataFrame(rows).mean().to_dict()
 
 
 def steel(data: Path, seed: int) -> dict[str, float]:
@@ -176,6 +195,8 @@ def measure(mechanism: str, names: tuple[str, ...], seed: int, cases: Path, data
     def scores(name: str) -> dict[str, float]:
         if name == "steel":
             return steel(data, seed)
+        if name == "family":
+            return of_family(seed)
         if name in ("acrylic", "ecg", "calcium"):
             return recorded(recordings.scorers(cases), data, name, seed)
         return on_model(plain, name, seed) if name in _TRACES else off_model(hard, name, seed)

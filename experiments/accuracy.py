@@ -1,7 +1,7 @@
 """`deconvolve` with default settings on the synthetic cases, beside the peers and a sampler given the truth."""
 
 import runpy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,16 @@ def cases_of(module: dict[str, Any], seed: int, quick: bool) -> Iterator[tuple[s
     yield "field", module["field"](seed, 100), {"wavelet_length": 10}, None
 
 
-def methods(name: str, case: Any, options: dict, truth: tuple | None, key: jax.Array, quick: bool) -> Iterator[tuple]:
+def best_mcp(case: Any, wavelets: np.ndarray, score: Callable[..., dict]) -> tuple:
+    """skglm's signal, detections and wavelet, at the penalty that the truth shows to be best for the case."""
+    problems = zip(case.traces, np.broadcast_to(wavelets, (len(case.traces), wavelets.shape[-1])), strict=True)
+    signals = np.stack(sparse_peers.in_parallel(sparse_peers.mcp_path, problems), 1)
+    return min(((signal, signal != 0, wavelets) for signal in signals), key=lambda found: score(case, *found)["mse"])
+
+
+def methods(
+    name: str, case: Any, options: dict, truth: tuple | None, key: jax.Array, quick: bool, score: Callable[..., dict]
+) -> Iterator[tuple]:
     """Each method's name, signal, detections and wavelet."""
     fit = jbg.deconvolve(key, case.traces, origin=0, **options)
     yield "jbg", fit.signal, fit.spike_probability > 0.5, fit.wavelet
@@ -54,21 +63,23 @@ def methods(name: str, case: Any, options: dict, truth: tuple | None, key: jax.A
         signals, wavelets = zip(*sparse_peers.in_parallel(sparse_peers.sporco, groups, *SPORCO[name]), strict=True)
         signal = np.concatenate(signals)
         yield ("SPORCO, tuned", signal, np.abs(signal) > 0.1 * np.abs(signal).max(1, keepdims=True), np.array(wavelets))
+        yield "SPORCO, then MCP, tuned", *best_mcp(case, np.array(wavelets), score)
     elif name.endswith(("20 dB", "10 dB")):
         signal = np.array(sparse_peers.in_parallel(sparse_peers.lasso_cv, case.traces, case.wavelet[0]))
         yield "LassoLarsCV", signal, signal != 0, case.wavelet
+        yield "MCP, tuned", *best_mcp(case, case.wavelet, score)
 
 
 def experiment(seed: int, quick: bool, cases: Path) -> tuple[pd.DataFrame, Figure]:
     module, key, rows = runpy.run_path(str(cases)), jax.random.key(seed), []
     for name, case, options, truth in cases_of(module, seed, quick):
-        for method, *found in methods(name, case, options, truth, key, quick):
+        for method, *found in methods(name, case, options, truth, key, quick, module["score"]):
             rows.append({"case": name, "method": method} | module["score"](case, *found))
     table = pd.DataFrame(rows).groupby(["case", "method"], sort=False, as_index=False).mean()
 
     figure, ax = panels(1, 1)
     figure.set_size_inches(8, 4)
-    for (method, part), marker in zip(table.groupby("method", sort=False), "ox^s", strict=False):
+    for (method, part), marker in zip(table.groupby("method", sort=False), "ox^vsD", strict=False):
         ax.semilogx(part.relative_mse, part.case, marker, label=method)
     ax.set_xlabel("relative MSE of the signal")
     ax.invert_yaxis()

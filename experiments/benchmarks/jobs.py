@@ -137,7 +137,7 @@ def _gibbs(sampler: str, count: int, n: int, taps: int) -> Job:
 
 def blind(count: int, n: int, taps: int) -> Job:
     truth, _ = _traces(count, n, taps)
-    sporco = Peer(_each(lambda trace: sparse_peers.sporco(trace[None], 2 * taps, 0.05)[0][0]), 6)
+    sporco = Peer(_each(lambda trace: sparse_peers.sporco(trace[None], 2 * taps, 0.05, starts=1)[0][0]), 6)
     ours = partial(jbg.deconvolve, wavelet_length=taps, origin=0)
     peers = {"SPORCO": sporco} if n < 1000 and count <= 100 else None
     return Job(
@@ -171,6 +171,14 @@ def known(count: int, n: int) -> Job:
         command,
         True,
     )
+
+
+def oversampled(count: int, n: int, taps: int) -> Job:
+    """The same 16 or so events under one Ricker, sampled more or less finely."""
+    wavelet = jbg.ricker(3 / (taps - 2))
+    wavelet /= np.linalg.norm(wavelet)
+    truth, _ = _traces(count, n, wavelet, (16 / n, 1.0, 0.0, 5e-4))
+    return Job((truth.trace,), partial(jbg.deconvolve, wavelet=wavelet))
 
 
 def _fista(wavelet: np.ndarray) -> Peer:
@@ -247,6 +255,7 @@ JOBS: dict[str, tuple[Callable[..., Job], list[tuple[int, ...]]]] = {
     "ep": (propagation, [(256, 300, 31), (2000, 200, 10), (333, 500, 17), (2, 10_000, 31)]),
     "blind": (blind, [(100, 200, 10), (1000, 200, 10), (1, 100_000, 30), (1, 10_000, 30)]),
     "known": (known, [(100, 300), (1000, 300), (2, 3000), (2, 30_000)]),
+    "oversampled": (oversampled, [(2, 8192, 32), (2, 8192, 1024)]),
     "corrected_mgml": (_without_peer(lambda _, z: mixture.corrected_mgml(z)), [(100_000, 70), (50, 100_000)]),
     "gl": (_without_peer(lambda _, z: mixture.gl(z)), [(100_000, 70), (50, 100_000)]),
     "student_t": (_without_peer(lambda _, y, g: student_t.fit(y, g.shape[-1])), [(512, 200, 10), (2, 5000, 30)]),

@@ -1,5 +1,7 @@
 """A study against a bare loop over jit(vmap), the largest jobs' memory, and the command's first results."""
 
+import subprocess
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -95,6 +97,8 @@ def first_results(files: int, n: int, taps: int) -> Iterator[dict[str, Any]]:
         (Path(folder) / "traces").mkdir()
         for index in range(files):
             np.savetxt(Path(folder) / "traces" / f"{index}.csv", trace[: n + index * n // (2 * files)])
+        addition = [sys.executable, "-c", "import jax.numpy as jnp; (jnp.ones(1) + 1).block_until_ready()"]
+        yield {"method": "JAX, one addition", "seconds": timed(partial(subprocess.run, addition, check=True)).seconds}
         for words in (["--help"], ["deconvolve", "traces", "-o", "out", "--force", "--wavelet-length", str(taps)]):
             timing = timed(partial(run_command, folder, *words))
             yield {"method": f"jbg {words[0]}", "seconds": timing.seconds, "compile_seconds": timing.compile_seconds}

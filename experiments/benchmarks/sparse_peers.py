@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import convolution_matrix
 
+_MCP_THRESHOLDS = np.geomspace(4, 0.02, 20)
+
 
 def in_parallel(solve: Callable, items: Iterable, *args: Any) -> list:
     from joblib import Parallel, delayed
@@ -26,6 +28,19 @@ def lasso_cv(trace: np.ndarray, wavelet: np.ndarray) -> np.ndarray:
     solver = LassoLarsCV(fit_intercept=False, cv=KFold(5, shuffle=True, random_state=0))
     with warnings.catch_warnings(action="ignore"):
         return solver.fit(design(wavelet, len(trace)), trace).coef_[-len(trace) :]
+
+
+def mcp_path(problem: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """A trace's signal under its wavelet for each of a range of penalties, each started from the one before."""
+    from skglm import MCPRegression
+
+    trace, wavelet = problem
+    n = len(trace)
+    columns = np.asfortranarray(design(wavelet, n)) * np.sqrt(n) / np.linalg.norm(wavelet)
+    solver = MCPRegression(fit_intercept=False, warm_start=True)
+    with warnings.catch_warnings(action="ignore"):
+        fits = (solver.set_params(alpha=limit / np.sqrt(n)).fit(columns, trace) for limit in _MCP_THRESHOLDS)
+        return np.array([fit.coef_[-n:].copy() for fit in fits])
 
 
 def susie(trace: np.ndarray, wavelet: np.ndarray) -> np.ndarray:
@@ -49,8 +64,8 @@ def fista(traces: np.ndarray, wavelet: np.ndarray) -> np.ndarray:
     return found.reshape(-1, count).T[:, -n:]
 
 
-def sporco(traces: np.ndarray, taps: int, penalty: float) -> tuple[np.ndarray, np.ndarray]:
-    """One wavelet for all the rows: the best of three runs of 120 iterations, from the most energetic windows."""
+def sporco(traces: np.ndarray, taps: int, penalty: float, starts: int = 3) -> tuple[np.ndarray, np.ndarray]:
+    """One wavelet for all the rows: the best of some runs of 120 iterations, from the most energetic windows."""
     from sporco.dictlrn.cbpdndlmd import ConvBPDNMaskDictLearn as Learner
 
     windows = np.lib.stride_tricks.sliding_window_view(traces, taps, 1).reshape(-1, taps)
@@ -58,7 +73,7 @@ def sporco(traces: np.ndarray, taps: int, penalty: float) -> tuple[np.ndarray, n
     data = np.pad(traces, [(0, 0), (0, taps)]).T / np.sqrt(energy.max())
     mask = (np.arange(len(data)) < traces.shape[1])[:, None] * np.ones_like(data)
     runs = []
-    for _ in range(3):
+    for _ in range(starts):
         place = np.argmax(energy)
         energy[max(place - taps, 0) : place + taps] = -1
         options = Learner.Options({"MaxMainIter": 120}, dmethod="cns")

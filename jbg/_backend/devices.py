@@ -45,7 +45,7 @@ def beside(values: Any) -> contextlib.AbstractContextManager:
     if jax.default_backend() != "cpu":
         for leaf in jax.tree.leaves(values):
             if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
-                device = next(iter(leaf.sharding.addressable_devices))
+                device: Any = next(iter(leaf.sharding.addressable_devices))
                 if (device.platform == "cpu") != on_cpu():
                     return jax.default_device(device)
     return contextlib.nullcontext()

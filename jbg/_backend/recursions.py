@@ -26,7 +26,7 @@ _SETTLED_POWER, _STALLED_POWER = 2 / 3, 1 / 3
 
 class _Passes(NamedTuple):
     starts: Any
-    count: Array
+    done: Array
     change: Array
     settled: Array
 
@@ -107,19 +107,18 @@ def _root(gaps: Callable[[Any], Any], guess: Any) -> Any:
 
     def relative(gap: Array, start: Array) -> Array:
         scale = jnp.max(jnp.abs(start), range(1, start.ndim - 1), keepdims=True)
-        return jnp.max(
-            jnp.where(jnp.abs(gap) > 0, jnp.abs(gap) / scale, 0)
-        )  # A failed replicate has nothing to settle.
+        # A failed replicate has nothing to settle.
+        return jnp.max(jnp.where(jnp.abs(gap) > 0, jnp.abs(gap) / scale, 0))
 
     def advance(now: _Passes) -> _Passes:
         steps = gaps(now.starts)
         starts = jax.tree.map(jnp.subtract, now.starts, steps)
         change = functools.reduce(jnp.maximum, jax.tree.leaves(jax.tree.map(relative, steps, starts)))
         stalled = (change >= now.change) & (change < eps**_STALLED_POWER)
-        return _Passes(starts, now.count + 1, change, settled=stalled | (change < eps**_SETTLED_POWER))
+        return _Passes(starts, now.done + 1, change, settled=stalled | (change < eps**_SETTLED_POWER))
 
-    first = _Passes(guess, count=jnp.int32(0), change=jnp.array(jnp.inf, leaf.dtype), settled=jnp.array(False))
-    return lax.while_loop(lambda now: ~now.settled & (now.count < len(leaf)), advance, first).starts
+    first = _Passes(guess, done=jnp.int32(0), change=jnp.array(jnp.inf, leaf.dtype), settled=jnp.array(False))
+    return lax.while_loop(lambda now: ~now.settled & (now.done < len(leaf)), advance, first).starts
 
 
 def _is_none(leaf: Any) -> bool:

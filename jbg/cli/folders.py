@@ -19,13 +19,13 @@ def stamp(*paths: Path | None) -> list[list[int]]:
 
 
 def is_done(folder: Path, settings: dict[str, Any], inputs: list[list[int]]) -> bool:
-    """Whether the folder has the results of these inputs and settings. Format 1 did not stamp its inputs."""
+    """Whether the folder has the results of these inputs and settings. Format 1 did not stamp them, so it never has."""
     summary = _summary(folder)
     given, stored = (
         {name: value for name, value in some.items() if value is not None}
         for some in (json.loads(json.dumps(settings, default=str)), summary.get("settings", {}))
     )
-    return given == stored and summary.get("inputs", inputs) == inputs
+    return given == stored and summary.get("inputs") == inputs
 
 
 def outdated(folder: Path, signal: str, inputs: set[Path], force: bool) -> list[Path]:

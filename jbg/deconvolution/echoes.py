@@ -174,15 +174,18 @@ def synthesise_with(state: State, wavelet: Array, decay: Array) -> Array:
 
 
 def _synthesised(state: State, wavelet: Array, decay: Array, shapes: Callable[[], Shapes]) -> Array:
-    # The papers' own echoes are a plain convolution, and need no tables.
+    # The papers' own echoes are copies of the wavelet, and need no tables.
+    def add_copy(site: Array, event: Event, total: Array) -> Array:
+        return arrays.add_at(total, site + model.MOST_ORDER, event.coefficients[model.WAVELET_MODE] * wavelet)
+
     def on_grid() -> Array:
-        return arrays.convolve(arrays.pad(amplitudes(state), model.MOST_ORDER, 0), wavelet)
+        blank = arrays.pad(jnp.zeros_like(state.echoes), len(wavelet) - 1, len(wavelet) - 1)
+        return over_events(state, add_copy, blank)[len(wavelet) - 1 :][: len(state.echoes)]
 
     return lax.cond(state.rigid & (decay == 0), on_grid, lambda: _added_up(state, shapes()))
 
 
 def _added_up(state: State, shapes: Shapes) -> Array:
-
     def add_echo(site: Array, event: Event, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         shape = echo(shapes, event)
         return arrays.add_at(totals[0], site, shape), arrays.add_at(totals[1], site + len(shape), shape[-1:])

@@ -1,6 +1,5 @@
 """Which of a file's named arrays are traces, which way they run, and which give the axis."""
 
-import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jbg._names import kinship
 from jbg.io import axes
 from jbg.io.recording import POSIX_SECONDS, Layout, Recording, Result, padded
 
@@ -58,7 +58,7 @@ def recording_of(
     chosen = _chosen({name: array for name, array in lists.items() if name not in times}, layout.array, usually)
     first = next(iter(chosen))
     shape = max(chosen.values(), key=np.size).squeeze().shape
-    time = max(times, key=lambda name: (lists[name].size in shape, _kinship(name, first)), default=None)
+    time = max(times, key=lambda name: (lists[name].size in shape, kinship(name, first)), default=None)
     size = lists[time].size if time else None
     if time and size not in shape:
         if usually is None or layout.time_column:
@@ -77,7 +77,7 @@ def recording_of(
         axis = axes.from_values(lists[time].ravel(), _own_name(time), len(members), lambda entry: f"entry {entry}")
         axis = axis._replace(fields=axes.IN_SECONDS | axis.fields)
     else:
-        nearest_last = sorted(scalars, key=lambda name: _kinship(name, first))
+        nearest_last = sorted(scalars, key=lambda name: kinship(name, first))
         axis = axes.from_scalars(
             {_own_name(name).replace("@rate", "fs"): scalars[name] for name in nearest_last}, length
         )
@@ -146,10 +146,6 @@ def _in_columns(name: str, array: np.ndarray, samples: int | None, layout: Layou
 
 def _own_name(path: str) -> str:
     return re.split(r"[/.](?![^(]*\))", path)[-1]
-
-
-def _kinship(left: str, right: str) -> int:
-    return len(os.path.commonprefix([left, right]))
 
 
 def _listed(arrays: Mapping[str, np.ndarray]) -> str:

@@ -18,7 +18,7 @@ from jbg.study.paths import Arrays
 from jbg.study.program import Program
 from jbg.study.settings import Cell
 from jbg.study.stopping import Until
-from jbg.study.summaries import Stack, Tally
+from jbg.study.summaries import Stack, Totals
 
 _WORK_A_SAVE = 30  # computing time between checkpoints, as a multiple of the time that one takes
 
@@ -26,7 +26,7 @@ _WORK_A_SAVE = 30  # computing time between checkpoints, as a multiple of the ti
 class Driver:
     """Feeds a stack, a tally or both. The checkpoint holds the stack if there is one."""
 
-    def __init__(self, program: Program, cell: Cell, stack: Stack | None, tally: Tally | None) -> None:
+    def __init__(self, program: Program, cell: Cell, stack: Stack | None, tally: Totals | None) -> None:
         self._program = program
         self._cell = cell
         self._stack = stack
@@ -94,7 +94,7 @@ class Driver:
             raise ValueError(f"every process must see the same checkpoint at {path}")
         if stored is None:
             return None
-        if done > replicates and stored.record["kind"] == self._record["kind"] == Tally.kind:
+        if done > replicates and stored.record["kind"] == self._record["kind"] == Totals.kind:
             raise ValueError(f"checkpoint {path} already sums {done} replicates, more than {replicates}")
         checkpoints.require_same(path, stored.record, self._record, lambda: self._replays(stored))
         if self._tally and not self._stack and not self._done:

@@ -1,12 +1,12 @@
 """What the dotted paths of a replicate's arrays say about them."""
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from jbg._names import kinship
 from jbg.status import failed
 
 Arrays = dict[str, np.ndarray]
@@ -72,8 +72,8 @@ def companions(leaves: Mapping[str, Any], with_truth: Iterable[str]) -> dict[str
             continue
         ending = ".".join(parts[place + 1 :])
         named = [name for name in estimates if (ends_with(name, ending) if ending else name in with_truth)]
-        kinship = {name: len(os.path.commonprefix([name.split("."), parts])) for name in named}
-        nearest = [name for name in named if kinship[name] == max(kinship.values())]
+        shared = {name: kinship(name.split("."), parts) for name in named}
+        nearest = [name for name in named if shared[name] == max(shared.values())]
         if len(nearest) == 1 and leaves[nearest[0]].shape == leaf.shape:
             found.setdefault(nearest[0], {})[_KINDS[parts[place]]] = path
     return found

@@ -13,7 +13,7 @@ from jbg.study.driver import Driver
 from jbg.study.program import Program
 from jbg.study.settings import Cell, cell_of, cells_of
 from jbg.study.stopping import Until
-from jbg.study.summaries import Stack, Summary, Tally
+from jbg.study.summaries import Stack, Summary, Totals
 
 _MOST_PROGRAMS = 32  # that a sweep holds for its later cells
 
@@ -131,6 +131,6 @@ def _summary(
         until = Until(*until)
         checks.positive("until.error", until.error)
     stack = Stack(program.leaves, replicates) if keep else None
-    tally = Tally(program.leaves, truth)
+    tally = Totals(program.leaves, truth)
     record = Driver(program, cell, stack, tally).run(replicates, file, until)
     return tally.summary(record, program.tree(stack.state(record["done"])) if stack else None)

@@ -59,7 +59,7 @@ class Stack:
         return {name: values[:done] for name, values in self.arrays.items()}
 
 
-class Tally:
+class Totals:
     """Running moments of each array, of whether its interval covers the truth, and of whether it failed."""
 
     kind = "summary"
@@ -142,6 +142,6 @@ class Tally:
 def summary_of(results: Any, truth: Any = None) -> Summary:
     """What `summarize` would give with `keep`, for results that `run` has stacked. Its record is empty."""
     arrays = {path: np.asarray(leaf) for path, leaf in paths.by_path(results).items()}
-    tally = Tally({path: values[0] for path, values in arrays.items()}, truth)
+    tally = Totals({path: values[0] for path, values in arrays.items()}, truth)
     tally.add(0, arrays)
     return tally.summary({}, results)

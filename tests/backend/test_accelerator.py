@@ -12,6 +12,7 @@ from jax.extend.core import jaxprs_in_params
 import jbg
 from jbg import mixture
 from jbg._backend import entry
+from jbg._backend.compiling import equations
 from jbg._backend.devices import on_cpu
 from jbg.estimation import direct, hybrid, student_t
 from jbg.inference import ep, gibbs, gml, kalman
@@ -109,7 +110,8 @@ def test_a_long_trace_s_blocks_run_abreast_and_equal_dense_algebra(x64, wavelet)
         return kalman.log_likelihood(trace, wavelet, variances, 1e-5)
 
     with as_on("gpu"):
-        assert unknown_loop_depth(jax.make_jaxpr(of_wavelet)(wavelet).jaxpr) == 1
+        steps = [equation.params.get("length", 0) for equation in equations(jax.make_jaxpr(of_wavelet)(wavelet).jaxpr)]
+        assert 0 < max(steps) < len(trace) / 10
         value, slope = jax.value_and_grad(of_wavelet)(wavelet)
         smoothed = kalman.smooth(trace, wavelet, variances, 1e-5)
     np.testing.assert_allclose(value, likelihood, rtol=1e-9)

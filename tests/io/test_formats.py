@@ -121,5 +121,6 @@ def test_real_files_decode_to_their_known_contents(data):
         assert everything(io.read(path)).sum() == pytest.approx(4025.306)
     assert io.read(data / "segy/delay-scalar.sgy").times(0, 0) == 1000
     assert [io.read(path).interval for path in sorted(data.glob("segy/interval*"))] == [4, 2]
-    assert everything(io.read(data / "pb01.mseed")).shape == (39, 2701)
     assert everything(io.read(data / "small_stack.su")).shape == (20, 200)
+    pytest.importorskip("obspy")
+    assert everything(io.read(data / "pb01.mseed")).shape == (39, 2701)
