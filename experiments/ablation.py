@@ -24,7 +24,7 @@ from experiments.common import main
 from jbg.deconvolution import model
 
 Change = Callable[[Any], Any]
-_TRACES = {"table1": 300, "band_limited": 60, "band_limited at 50 dB": 100, "field": 30, "ringing": 40}
+_TRACES = {"table1": 300, "band_limited": 60, "band_limited at 30 dB": 300, "field": 30, "ringing": 40}
 
 
 class Ablation(NamedTuple):
@@ -86,20 +86,19 @@ ABLATIONS = {
     ),
     "variations": Ablation(("ringing",), {"search.ROUNDS": lambda rounds: (*rounds[:2], *rounds[3:])}),
     "coloured starts": Ablation(
-        ("ecg",), stages(lambda stage: stage._replace(white=jnp.where(stage.events, jnp.maximum(stage.white, 3), 0)))
+        ("steep_drift",),
+        stages(lambda stage: stage._replace(white=jnp.where(stage.events, jnp.maximum(stage.white, 3), 0))),
     ),
     "wild samples in the chain": Ablation(("family",), {"model.WILD_RATE": to(1e-300)}),
     "free events that keep to the grid": Ablation(
-        ("band_limited at 50 dB",), {"population.keep_to_grid": to(lambda _: jnp.array(False))}
+        ("band_limited at 30 dB",), {"population.keep_to_grid": to(lambda _: jnp.array(False))}
     ),
-    "the rigid side's cost": Ablation(("timing_coarse",), {"density._RIGID_COST": to(0.0)}),
-    "drift before a unit root": Ablation(
-        ("slow_recovery",), {"noise.without_unit_root": to(lambda whitener: whitener)}
-    ),
+    "the rigid side's cost": Ablation(("lone_echo",), {"density._RIGID_COST": to(0.0)}),
+    "drift before a unit root": Ablation(("steep_drift",), {"noise.without_unit_root": to(lambda whitener: whitener)}),
     "ceilings on bursts": Ablation(("acrylic",), {"model.BURST_COST": to(0.0)}),
     "half-cycle hops": Ablation(("acrylic",), {"moves._HOPPING_SHARE": to(0.0)}),
     "weight after a rail": Ablation(("acrylic",), {"tuning._RAIL_DOUBT": to(1.0)}),
-    "cost of groups": Ablation(("two_neurons",), {"density._GROUPED_COST": to(0.0)}),
+    "cost of groups": Ablation(("steel",), {"density._GROUPED_COST": to(0.0)}),
     "rises and decays": Ablation(
         ("calcium",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.decays)}
     ),
@@ -110,7 +109,7 @@ ABLATIONS = {
 
 
 def on_model(cases: dict, name: str, seed: int) -> dict[str, float]:
-    draw = cases.get(name, partial(cases["band_limited"], snr_db=50))
+    draw = cases.get(name, partial(cases["band_limited"], snr_db=30))
     case = draw(seed, _TRACES[name])
     taps = case.wavelet.shape[1]
     # A loose bound on the length gives the wavelet's prior something to do.
@@ -137,6 +136,26 @@ def rotated(hard: dict, rng: np.random.Generator) -> Any:
     bursts = hilbert(hard["burst"](np.arange(hard["SHORT"]) - times[..., None], 12))
     clean = np.sum(bursts * np.exp(1j * np.pi / 4 * rng.uniform(-1, 1, (*times.shape, 1))), 1).real
     return hard["Trial"](hard["noisy"](rng, clean, 0.003), hard["known_burst"](), hard["finds"](times, 2, 0.97))
+
+
+def lone_echo(hard: dict, seed: int) -> dict[str, float]:
+    """One echo a trace, between samples: how well it is timed, and how often its 95% bar covers."""
+    rng = np.random.default_rng(seed)
+    times = rng.uniform(90, 110, 200)
+    traces = hard["noisy"](rng, hard["ricker"](np.arange(200) - times[:, None]), 0.1)
+    table = jbg.events(jbg.deconvolve(jax.random.key(seed), traces, wavelet=jbg.ricker(0.1), origin=15))
+    errors = np.abs(table["time"] - times[table["trace"]])
+    near = errors < 2
+    return {"rms": np.sqrt(np.mean(errors[near] ** 2)), "cover": np.mean((errors <= 1.96 * table["time_std"])[near])}
+
+
+def steep_drift(cases: dict, seed: int) -> dict[str, float]:
+    """The paper's traces, blind, on a swell of a hundred times the noise."""
+    case = cases["table1"](seed, 60)
+    swell = 10 * np.sin(np.arange(200) / 60 + np.random.default_rng(seed).uniform(0, 7, (60, 1)))
+    fit = jax.device_get(jbg.deconvolve(jax.random.key(seed), case.traces + swell, 10, origin=0))
+    scores = cases["score"](case, fit.signal, fit.spike_probability > 0.5, fit.wavelet)
+    return {"relative_mse": scores["relative_mse"], "baseline_error": np.std(fit.baseline - swell)}
 
 
 def off_model(hard: dict, name: str, seed: int) -> dict[str, float]:
@@ -195,6 +214,10 @@ def measure(mechanism: str, names: tuple[str, ...], seed: int, cases: Path, data
     def scores(name: str) -> dict[str, float]:
         if name == "steel":
             return steel(data, seed)
+        if name == "lone_echo":
+            return lone_echo(hard, seed)
+        if name == "steep_drift":
+            return steep_drift(plain, seed)
         if name == "family":
             return of_family(seed)
         if name in ("acrylic", "ecg", "calcium"):

@@ -7,4 +7,4 @@ from collections.abc import Sequence
 
 def kinship(left: Sequence[str], right: Sequence[str]) -> int:
     """How many leading characters, or parts, two names share."""
-    return sum(itertools.takewhile(bool, map(operator.eq, left, right)))
+    return sum(itertools.takewhile(bool, map(operator.eq, left, right, strict=False)))

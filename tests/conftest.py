@@ -1,11 +1,7 @@
-import importlib
-import tempfile
-import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
 import jax
-import platformdirs
 import pytest
 from jax._src import compiler
 
@@ -30,14 +26,6 @@ def strict_promotion(request):
         jax.numpy_dtype_promotion("standard" if inner else "strict"),
     ):
         yield
-
-
-def pytest_configure(config):
-    """ArviZ writes a stamp file on import, and workers would race on it. So each gives it a folder of its own."""
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(platformdirs, "user_cache_dir", lambda *_, **__: folder)
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            importlib.import_module("arviz")
 
 
 def quick_jit(function, **options):

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,6 @@ from jbg._backend.entry import standard_promotion
 _IN_FLIGHT = 64  # calls ahead of the one being read, so that no core waits for a slow replicate
 _COMPILERS = ThreadPoolExecutor(3)
 _REHEARSING = ContextVar("rehearsing", default=False)
-
-Item = TypeVar("Item")
 
 
 class _Signature(NamedTuple):
@@ -77,7 +75,7 @@ def rehearse(pipeline: Callable[[], Any]) -> None:
             _REHEARSING.reset(token)
 
 
-def ahead(calls: Iterable[Item], count: int) -> Iterator[Item]:
+def ahead[Item](calls: Iterable[Item], count: int) -> Iterator[Item]:
     """The results of calls that run in the background, with `count` more started than have been given."""
     pending: deque[Item] = deque()
     for call in calls:

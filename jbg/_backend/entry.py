@@ -2,17 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 
 from jbg._backend import devices
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def public[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """It has JAX's standard promotion, and takes the form that suits the device where its arrays are."""
     promoted = standard_promotion(function)
 
@@ -24,7 +20,7 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     return placed
 
 
-def standard_promotion(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def standard_promotion[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """jbg's arithmetic is written for it. A rule that JAX traces after a public function has returned needs it too."""
 
     @functools.wraps(function)

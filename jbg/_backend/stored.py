@@ -50,7 +50,7 @@ def find(entry: Path | None) -> Kept | None:
         return None
     try:
         like, serialised = pickle.loads(gzip.decompress(entry.read_bytes()))
-    except (OSError, EOFError, zlib.error, pickle.UnpicklingError):
+    except OSError, EOFError, zlib.error, pickle.UnpicklingError:
         return None
     # JAX finds LAPACK when it first lowers a call of it. A loaded program would crash without that.
     jax.jit(jax.numpy.linalg.cholesky).lower(np.ones((1, 1)))

@@ -46,6 +46,6 @@ def outdated(folder: Path, signal: str, inputs: set[Path], force: bool) -> list[
 def _summary(folder: Path) -> dict[str, Any]:
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
     return summary if isinstance(summary, dict) and "format" in summary else {}

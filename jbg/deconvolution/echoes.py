@@ -1,7 +1,6 @@
 """An event's echo: the wavelet at any time and stretch, and the modes by which it may depart from that."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +21,6 @@ _CLOUD_DURATIONS = 1.2  # the cloud's width, in the wavelet's root-mean-square d
 _MOST_CLOUD_TURN = 1.5  # radians between its copies: any more, and they would miss part of the band
 _FOOT = 0.1  # of the peak
 _LEAST_SKEW = 2.5  # A decay stays above its foot for this many times as long as it took to rise.
-
-Carry = TypeVar("Carry")
 
 
 def taps_of(shapes: Shapes) -> int:
@@ -138,7 +135,7 @@ def event_at(events: Event, index: Array) -> Event:
     return jax.tree.map(lambda field: arrays.at(field, index), events)
 
 
-def over_events(state: State, visit: Callable[[Array, Event, Carry], Carry], carry: Carry) -> Carry:
+def over_events[Carry](state: State, visit: Callable[[Array, Event, Carry], Carry], carry: Carry) -> Carry:
     """Pass `carry` through visit(site, event, carry) for each event, in time order."""
 
     def turn(index: Array, carry: Carry) -> Carry:

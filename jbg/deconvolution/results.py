@@ -49,7 +49,7 @@ class Fit(NamedTuple):
     explained: Array
     decay: Array
 
-    def cropped(self, length: int) -> "Fit":
+    def cropped(self, length: int) -> Fit:
         """The fit of the first `length` samples, as after padding traces with NaN."""
         by_sample = {name: getattr(self, name) for name in BY_SAMPLE}
         return self._replace(**jax.tree.map(lambda values: values[..., :length], by_sample))

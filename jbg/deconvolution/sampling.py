@@ -54,7 +54,7 @@ class Posterior(dict[str, Array]):
         return (dict(self), self.r_hat, self.status), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: tuple) -> "Posterior":
+    def tree_unflatten(cls, _: None, children: tuple) -> Posterior:
         return cls(*children)
 
 

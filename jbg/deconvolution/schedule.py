@@ -1,7 +1,7 @@
 """A stage of the chain: cool, settle, sample, climb. Schedules are tables of stages."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,6 @@ _COLOUR_PERIOD, _BASELINE_PERIOD = 4, 2  # These change slowly, so they are not 
 _MOST_STEPS = 5000  # of cooling, should the noise never stop falling
 _STALL = 0.5  # Cooling has stalled when a step gains less than this power of the factor that it was allowed.
 
-Row = TypeVar("Row")
 Keep = Callable[[Problem, Any, Array, State], Any]
 
 
@@ -56,7 +55,7 @@ class Stage(NamedTuple):
 NULL_MODEL = Stage(rigid=True, events=False, settling=4, white=0)
 
 
-def row_of(table: Sequence[Row], index: Array) -> Row:
+def row_of[Row](table: Sequence[Row], index: Array) -> Row:
     """A table's row, at an index that is only known at run time."""
     return jax.tree.map(lambda *column: jnp.array(column)[index], *table)
 

@@ -16,6 +16,10 @@ _MOST_MASS = 1.15  # one event has a probability of at most 1, give or take samp
 def events(fit: Fit, min_probability: float = 0.5) -> dict[str, np.ndarray]:
     """The events more probable than `min_probability`, by trace and then in time order.
 
+    Args:
+        fit: What `deconvolve` gave, for any batch of traces.
+        min_probability: From 0 to 1.
+
     Returns:
         Columns that `pandas.DataFrame` takes. `trace` counts traces in C order, `time` is in samples and `sample` is
         the nearest whole one. `misfit` is the share of the echo's energy that is off the wavelet's shape. These,

@@ -81,5 +81,5 @@ def times(symmetric: Array, vector: Array) -> Array:
     if vector.shape[1] == 1 and on_cpu():
         return arrays.matmul(vector[:, 0], symmetric[..., 0])[:, None]
     if sum_needs_library(symmetric) and symmetric[..., 0].nbytes <= _MOST_LANE_BYTES:
-        return functools.reduce(operator.add, map(operator.mul, symmetric, vector))
+        return functools.reduce(operator.add, map(operator.mul, symmetric, vector, strict=True))
     return jnp.sum(symmetric * vector[:, None], 0)

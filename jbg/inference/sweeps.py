@@ -97,7 +97,7 @@ def _visit_colours(
     @single_kernel
     def match(residual: Array, twice: Array, colour: Array) -> Array:
         rows = (jnp.where(i < colour, row[1:], row[:-1]) for i, row in enumerate(residual))
-        return functools.reduce(operator.add, map(operator.mul, rows, rings.turned(twice, colour)))
+        return functools.reduce(operator.add, map(operator.mul, rows, rings.turned(twice, colour), strict=True))
 
     def visit(residual: Array, colour: Array) -> tuple[Array, tuple[Array, ...]]:
         new, b, probability, fall = single_kernel(_draw_sites)(match(residual, twice, colour), colour, sites, prior)

@@ -76,7 +76,7 @@ def _frame(opened: Callable[[], Any], head: list[str], delimiter: str, block: Bl
         if kind == "w" or (kind == "m" and (column > last or not block.names[column]) and not frame[column].count()):
             del frame[column]
         elif kind != "t" and dtype != np.float64:
-            numbers = map(partial(cells.number, mark, column), frame.index, frame[column])
+            numbers = map(partial(cells.number, mark, column), frame.index, frame[column], strict=True)
             frame[column] = frame[column].astype(float) if dtype.kind == "i" else np.fromiter(numbers, float)
     return frame
 

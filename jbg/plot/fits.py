@@ -18,9 +18,15 @@ _MOST_PIXELS = 450  # down a section
 
 
 def trace(traces: Any, fit: Fit, index: int = 0, ax: Any = None, times: Any = None) -> Any:
-    """One trace, with its fit, its baseline and its events. `index` counts traces in C order.
+    """One trace, with its fit, its baseline and its events.
 
     A marker points the way of its event's sign, and its area follows the size. It is paler the less probable it is.
+
+    Args:
+        traces, fit: What `deconvolve` was given, (..., n), and what it gave.
+        index: The trace, counted in C order.
+        ax: A Matplotlib axis; by default a new one. It is returned.
+        times: (n,). Each sample's place on the axis; by default its number.
     """
     ax, times = _axis(ax), _times(fit, times)
     data = _row(traces, index)
@@ -37,7 +43,10 @@ def trace(traces: Any, fit: Fit, index: int = 0, ax: Any = None, times: Any = No
 
 
 def amplitudes(fit: Fit, index: int = 0, ax: Any = None, times: Any = None) -> Any:
-    """One trace's events as stems over its signal, with bars of two deviations in time and in amplitude."""
+    """One trace's events as stems over its signal, with bars of two deviations in time and in amplitude.
+
+    The arguments are as for `trace`.
+    """
     ax, times = _axis(ax), _times(fit, times)
     table = _events_of(fit, index)
     at, early, late = (_at(times, table["time"] + side * 2 * table["time_std"]) for side in (0, -1, 1))
@@ -52,7 +61,7 @@ def amplitudes(fit: Fit, index: int = 0, ax: Any = None, times: Any = None) -> A
 
 
 def wavelet(fit: Fit, index: int = 0, ax: Any = None) -> Any:
-    """One trace's wavelet, against samples from its origin."""
+    """One trace's wavelet, against samples from its origin. The arguments are as for `trace`."""
     ax, taps = _axis(ax), _row(fit.wavelet, index)
     ax.axhline(0, color="0.8", linewidth=0.8)
     ax.plot(np.arange(len(taps)) - np.ravel(fit.origin)[index], taps, "k.-", markersize=3, linewidth=0.8)
@@ -61,7 +70,7 @@ def wavelet(fit: Fit, index: int = 0, ax: Any = None) -> Any:
 
 
 def residual(traces: Any, fit: Fit, index: int = 0, ax: Any = None, times: Any = None) -> Any:
-    """What the fit leaves of one trace. An echo that shows here was missed."""
+    """What the fit leaves of one trace. An echo that shows here was missed. The arguments are as for `trace`."""
     ax, times = _axis(ax), _times(fit, times)
     ax.plot(times, _row(traces, index) - _row(fit.fitted, index), color="0.4", linewidth=0.6)
     ax.set(xlim=_span(times), ylabel="residual")
@@ -69,7 +78,14 @@ def residual(traces: Any, fit: Fit, index: int = 0, ax: Any = None, times: Any =
 
 
 def section(values: Any, ax: Any = None, times: Any = None, traces: Any = None, fit: Fit | None = None) -> Any:
-    """A gather as an image with time running down: its traces, its signal, or the like. A `fit` adds its picks."""
+    """A gather as an image with time running down: its traces, its signal, or the like.
+
+    Args:
+        values: (..., n).
+        ax, times: As for `trace`.
+        traces: Each trace's place on the other axis; by default its number.
+        fit: Adds its picks.
+    """
     ax, values = _axis(ax), np.asarray(values, float)
     values = values.reshape(-1, values.shape[-1])
     times = np.arange(values.shape[1]) if times is None else np.asarray(times)
@@ -95,7 +111,13 @@ def section(values: Any, ax: Any = None, times: Any = None, traces: Any = None, 
 def overview(
     traces: Any, fit: Fit, index: int = 0, times: Any = None, unit: str = "samples", numbers: Any = None
 ) -> Any:
-    """A figure of one trace, its events, its residual and its wavelet, above section images if there is a gather."""
+    """A figure of one trace, its events, its residual and its wavelet, above section images if there is a gather.
+
+    Args:
+        traces, fit, index, times: As for `trace`.
+        unit: That of `times`.
+        numbers: What to call each trace; by default its number.
+    """
     count = int(np.prod(fit.status.shape))
     times, label = _natural(_times(fit, times), unit)
     layout = [[name, name, "wavelet"] for name in ("trace", "events", "residual")]

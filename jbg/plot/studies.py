@@ -77,7 +77,7 @@ def _groups(rows: Any, columns: list[str]) -> list[tuple[tuple[str, ...], Any]]:
         return level if isinstance(level, str) else f"{column} = {level:g}"
 
     groups = rows.groupby(columns, sort=False) if columns else [((), rows)]
-    return [(tuple(map(label, columns, levels)), part) for levels, part in groups]
+    return [(tuple(map(label, columns, levels, strict=True)), part) for levels, part in groups]
 
 
 def _is_wide(values: Any) -> bool:

@@ -54,7 +54,7 @@ def files_of(folder: Path, cells: list[Cell]) -> list[Path]:
 
 
 def load(checkpoint: str | Path) -> Stored:
-    """Read a checkpoint, finished or not. `record["done"]` counts the replicates in it."""
+    """Read the checkpoint at this path, finished or not. `record["done"]` counts the replicates in it."""
     return _read(file_of(checkpoint), with_arrays=True)
 
 

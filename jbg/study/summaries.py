@@ -140,7 +140,12 @@ class Totals:
 
 
 def summary_of(results: Any, truth: Any = None) -> Summary:
-    """What `summarize` would give with `keep`, for results that `run` has stacked. Its record is empty."""
+    """What `summarize` would give with `keep`, for results that `run` has stacked. Its record is empty.
+
+    Args:
+        results: A pytree of arrays, with replicates on their first axis.
+        truth: As for `summarize`.
+    """
     arrays = {path: np.asarray(leaf) for path, leaf in paths.by_path(results).items()}
     tally = Totals({path: values[0] for path, values in arrays.items()}, truth)
     tally.add(0, arrays)

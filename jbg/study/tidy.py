@@ -26,7 +26,7 @@ def table(
     quantiles: Iterable[float] = (),
     versus: Any = None,
     ratios: Mapping[str, tuple[str, str]] | None = None,
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """One row for each cell, estimator, quantity and measure.
 
     Args:

@@ -1,7 +1,9 @@
 import sys
 
 import numpy as np
+import obspy
 import pytest
+import segyio
 import soundfile
 
 from jbg import io
@@ -22,11 +24,9 @@ def write(path, endian="big"):
     elif path.suffix == ".wav":
         soundfile.write(path, TRACES.T, 500, "FLOAT")
     elif path.suffix in (".mseed", ".sac"):
-        obspy = pytest.importorskip("obspy")
         stream = obspy.Stream([obspy.Trace(row, {"delta": 0.002, "channel": str(i)}) for i, row in enumerate(TRACES)])
         stream[: 1 if path.suffix == ".sac" else 3].write(str(path), path.suffix[1:].upper())
     else:
-        segyio = pytest.importorskip("segyio")
         spec = segyio.spec()
         spec.samples, spec.tracecount, spec.endian = 2 * np.arange(1024), 3, endian
         spec.format = 3 if path.suffix == ".sgy" else 5
@@ -96,7 +96,6 @@ def test_nothing_is_unpickled(tmp_path, save):
 
 
 def test_ibm_floats_are_what_segyio_reads(tmp_path):
-    segyio = pytest.importorskip("segyio")
     traces = (TRACES * 10.0 ** np.random.default_rng(0).uniform(-20, 20, TRACES.shape)).astype(np.float32)
     segyio.tools.from_array2D(str(tmp_path / "a.sgy"), traces, format=1)
     with segyio.open(tmp_path / "a.sgy") as file:
@@ -121,6 +120,5 @@ def test_real_files_decode_to_their_known_contents(data):
         assert everything(io.read(path)).sum() == pytest.approx(4025.306)
     assert io.read(data / "segy/delay-scalar.sgy").times(0, 0) == 1000
     assert [io.read(path).interval for path in sorted(data.glob("segy/interval*"))] == [4, 2]
-    assert everything(io.read(data / "small_stack.su")).shape == (20, 200)
-    pytest.importorskip("obspy")
     assert everything(io.read(data / "pb01.mseed")).shape == (39, 2701)
+    assert everything(io.read(data / "small_stack.su")).shape == (20, 200)

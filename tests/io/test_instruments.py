@@ -3,7 +3,9 @@
 import struct
 import zipfile
 
+import h5py
 import numpy as np
+import obspy
 import pytest
 import scipy.io
 import soundfile
@@ -28,7 +30,7 @@ def patched(path, *fields):
 
 
 def write_matlab_7_3(path, arrays):
-    with pytest.importorskip("h5py").File(path, "w", userblock_size=512) as file:
+    with h5py.File(path, "w", userblock_size=512) as file:
         for name, array in arrays.items():
             file[name] = np.atleast_2d(array).T
             file[name].attrs["MATLAB_class"] = np.bytes_("char" if name == "note" else "double")
@@ -53,11 +55,11 @@ def test_matlab_s_traces_are_its_one_large_array_s_columns(tmp_path, save):
 
 def test_structs_and_groups_are_searched_and_the_times_say_which_way_traces_run(tmp_path):
     scipy.io.savemat(tmp_path / "a.mat", {"run": {"y": TRACES, "time_us": 2.0 * np.arange(1024), "who": "lab"}})
-    with pytest.importorskip("h5py").File(tmp_path / "a.h5", "w") as file:
+    with h5py.File(tmp_path / "a.h5", "w") as file:
         file["run/y"] = TRACES.T
         file["run/t"] = 2.0 * np.arange(1024)
         file["run/t"].attrs["units"] = "us"
-    with pytest.importorskip("h5py").File(tmp_path / "b.h5", "w") as file:
+    with h5py.File(tmp_path / "b.h5", "w") as file:
         file["run/y"] = TRACES
         file["run/y"].attrs["sampling_rate"] = 5e5
     for name in ("a.mat", "a.h5", "b.h5"):
@@ -79,7 +81,7 @@ def test_an_archive_that_inflates_too_far_is_refused_before_it_does(tmp_path, mo
     zeros = np.zeros(200_000)
     np.savez_compressed(tmp_path / "a.npz", y=zeros)
     scipy.io.savemat(tmp_path / "a.mat", {"inside": {"y": zeros}}, do_compression=True)
-    with pytest.importorskip("h5py").File(tmp_path / "a.h5", "w") as file:
+    with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("y", (10**6, 10**6), float, chunks=(10, 10))
     monkeypatch.setattr(zipfile.ZipExtFile, "read", None)
     for name in ("a.npz", "a.mat", "a.h5"):
@@ -98,7 +100,6 @@ def test_axon_s_sweeps_are_traces(tmp_path):
 @pytest.mark.parametrize("version", [6, 7])
 def test_sac_keeps_its_interval(tmp_path, hertz, version):
     path = tmp_path / "a.sac"
-    obspy = pytest.importorskip("obspy")
     obspy.Trace(TRACES[0], {"sampling_rate": hertz, "starttime": "2024-01-01"}).write(str(path), "SAC", byteorder=">")
     path.write_bytes(patched(path, (305, "i", version)).read_bytes() + bytes(176 * (version == 7)))
     np.testing.assert_array_equal(everything(io.read(path)), TRACES[:1])
@@ -106,7 +107,6 @@ def test_sac_keeps_its_interval(tmp_path, hertz, version):
 
 
 def test_overlapping_segments_are_one_trace_and_a_warning_is_no_refusal(tmp_path):
-    obspy = pytest.importorskip("obspy")
     parts = [obspy.Trace(TRACES[0, a:b], {"starttime": a}) for a, b in [(0, 600), (500, 1024), (100, 200)]]
     obspy.Stream(parts).write(str(tmp_path / "a.mseed"), "MSEED", reclen=512)
     np.testing.assert_array_equal(everything(io.read(tmp_path / "a.mseed")), TRACES[:1])

@@ -1,5 +1,6 @@
 """Whatever the command writes, it reads back unchanged."""
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -36,7 +37,7 @@ def written(path, rng):
     elif path.suffix == ".mat":
         scipy.io.savemat(path, {"run": {"y": TRACES.T} | [{}, {"fs": 300.0}, {"t_us": COUNT / 2}][rng.integers(3)]})
     elif path.suffix == ".h5":
-        with pytest.importorskip("h5py").File(path, "w") as file:
+        with h5py.File(path, "w") as file:
             file.update({"run/y": TRACES} | [{}, {"fs": 300.0}, {"run/time_ms": COUNT / 2}][rng.integers(3)])
     elif path.suffix == ".abf":
         abfWriter.writeABF1(TRACES, str(path), 20_000)
