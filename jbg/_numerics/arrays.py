@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jbg._backend.batching import each
 from jbg._backend.compiling import single_kernel
+from jbg._backend.devices import on_cpu
 from jbg._backend.elementary import bits_of
 
 _TAPS_A_BLOCK = 40
@@ -19,7 +20,8 @@ _TAPS_A_BLOCK = 40
 
 def matmul(left: Array, right: Array) -> Array:
     """A full-precision product: by default a GPU would round the operands to ten bits."""
-    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+    # A CPU's default is full. Asked for the highest, newer XLA takes a scalar loop, which is ten times as slow.
+    return jnp.matmul(left, right, precision=lax.Precision.DEFAULT if on_cpu() else lax.Precision.HIGHEST)
 
 
 def pad(values: Array, before: int, after: int, axis: int = 0) -> Array:
