@@ -208,8 +208,8 @@ def test_a_thin_layer_is_two_events_of_opposite_sign():
 
 
 def test_a_learned_wavelet_gives_what_the_blind_call_does():
-    traces, _ = planted(0, 6)
     for shared in (False, True):
+        traces, _ = planted(0, 30 if shared else 6)
         apart = jbg.deconvolve(KEY, traces, wavelet=jbg.learn_wavelet(KEY, traces, TAPS, shared=shared))
         chex.assert_trees_all_equal(apart, blind(traces, shared=shared))
 

@@ -33,13 +33,14 @@ def test_a_fit_is_scored_whatever_its_origin_shift_scale_and_length(leading, ori
     assert jbg.score(fit, simulation, WAVELET, remove_shift=False).hits == (0 if leading else 2)
 
 
-def test_a_replicate_gives_in_a_float32_study_what_it_gives_alone():
-    params = jbg.Params(WAVELET, 0.04, 1.0, 0.0, 5e-7)
+def test_a_replicate_gives_in_a_float32_study_what_it_gives_alone(quick_compiling):
+    wavelet = np.pad(WAVELET, (0, 9))  # the shape that other tests compile
+    params = jbg.Params(wavelet, 0.04, 1.0, 0.0, 5e-7)
 
     def replicate(key):
         data_key, fit_key = jax.random.split(key)
-        simulation = jbg.simulate(data_key, params, 200)
-        fit = jbg.deconvolve(fit_key, simulation.trace, wavelet=WAVELET, origin=1)
+        simulation = jbg.simulate(data_key, params, 300)
+        fit = jbg.deconvolve(fit_key, simulation.trace, wavelet=wavelet, origin=1)
         return {"noise_var": fit.params.noise_var, "scores": jbg.score(fit, simulation, params)}
 
     found = jbg.study.run(replicate, jax.random.key(0), 6)
