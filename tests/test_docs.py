@@ -7,6 +7,7 @@ import jbg
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LONG = ("calcium", "gradients", "seismic", "studies", "ultrasonic")
 
 
 def examples(page):
@@ -15,7 +16,8 @@ def examples(page):
 
 def case(page):
     """Optax's own schedules need JAX's standard promotion."""
-    return pytest.param(page, id=page.name, marks=[pytest.mark.inner] * ("optax" in "".join(examples(page))))
+    marks = [pytest.mark.inner] * ("optax" in "".join(examples(page))) + [pytest.mark.long] * (page.stem in LONG)
+    return pytest.param(page, id=page.name, marks=marks)
 
 
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])

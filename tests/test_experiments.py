@@ -43,6 +43,7 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.long
 def test_the_quick_mode_gives_sensible_numbers_and_a_figure(name, tmp_path, request):
     experiment = importlib.import_module(f"experiments.{name}").experiment
     paths = {"cases": SHARED / "cases/cases.py", "case_folder": SHARED / "cases", "data": SHARED / "data"}

@@ -1,10 +1,14 @@
 """The `jbg` command. JAX loads only once the arguments have been understood."""
 
+import _thread
 import os
 import signal
 import sys
+import threading
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -12,6 +16,8 @@ from typer import Argument, Option
 import jbg
 from jbg.cli import faults
 from jbg.limits import MOST_ORDER
+
+_RESEND_SECONDS = 0.05
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -154,7 +160,17 @@ def _stop(number: int, _: object) -> None:
     raise _Stopped(number)
 
 
+def _resend(usual: Callable[[Any], Any], dropped: Any) -> None:
+    """Python drops an exception that is raised in a collector's callback, and JAX has one. So it is sent again."""
+    if isinstance(dropped.exc_value, _Stopped):
+        threading.Timer(_RESEND_SECONDS, _thread.interrupt_main, dropped.exc_value.args).start()
+    else:
+        usual(dropped)
+
+
 def main() -> None:
+    usual = sys.unraisablehook
+    sys.unraisablehook = partial(_resend, usual)
     earlier = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         app()
@@ -164,5 +180,6 @@ def main() -> None:
         print("jbg: stopped", file=sys.stderr, flush=True)
         os._exit(128 + stopped.args[0])  # An ordinary exit would wait for the traces that are being computed.
     finally:
+        sys.unraisablehook = usual
         for number, handler in earlier.items():
             signal.signal(number, handler)

@@ -66,7 +66,7 @@ def test_float32_results_agree_with_the_cpu_s():
         assert np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.02
 
 
-@pytest.mark.parametrize("precise", [False, True])
+@pytest.mark.parametrize("precise", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_deconvolve_gives_the_cpu_s_result_from_within_a_program(precise):
     wavelet = np.pad(G, (0, 8))
     y = np.random.default_rng(0).normal(0, 0.05, (3, 300))

@@ -110,6 +110,7 @@ np.save({!r}, np.concatenate([np.ravel(part) for part in found]))
     np.testing.assert_allclose(np.load(tmp_path / "3.npy"), np.load(tmp_path / "1.npy"), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.long
 def test_every_estimator_takes_sharded_input_under_strict_promotion():
     python(f"""
 import sys, jax

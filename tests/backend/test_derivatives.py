@@ -78,6 +78,7 @@ def working_bytes(gradient, count):
     return jax.jit(gradient).lower(traces).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.long
 def test_a_gradient_s_memory_grows_with_neither_the_batch_nor_the_steps():
     params = PARAMS._replace(wavelet=np.ones(10))
 

@@ -77,6 +77,15 @@ def test_a_single_kernel_changes_no_result(size):
         np.testing.assert_allclose(actual, expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize("columns", [(), (300,)])
+def test_a_product_has_full_precision_whatever_the_user_has_chosen(columns):
+    rng = np.random.default_rng(0)
+    left, right = (rng.normal(size=shape).astype(np.float32) for shape in ((300, 300), (300, *columns)))
+    with jax.default_matmul_precision("bfloat16"):
+        found = jax.jit(arrays.matmul)(left, right)
+    np.testing.assert_allclose(found, left.astype(float) @ right, atol=2e-4)
+
+
 def test_this_xla_keeps_the_mark_on_a_long_filter():
     """Without it the filter is ten times slower, and XLA says so only in its log."""
     code = """

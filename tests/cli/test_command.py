@@ -135,6 +135,25 @@ def test_of_two_runs_into_one_folder_one_is_refused_and_a_stopped_one_leaves_not
     assert process.wait(60) == 143 and sorted(os.listdir(tmp_path)) == ["in.csv", "out"]
 
 
+def test_a_stop_that_lands_in_the_garbage_collector_is_not_lost():
+    code = """
+import gc, signal, time
+from jbg import cli
+
+def app():
+    gc.callbacks.append(lambda *_: signal.raise_signal(signal.SIGTERM))
+    gc.collect()
+    gc.callbacks.clear()
+    for _ in range(1000):
+        time.sleep(0.01)
+
+cli.app = app
+cli.main()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (143, "jbg: stopped\n")
+
+
 def test_a_locked_output_leaves_the_earlier_results_whole(tmp_path, monkeypatch):
     old, new = ([tmp_path / age / name for name in "ab"] for age in ("old", "new"))
     for path in old + new:
@@ -166,6 +185,7 @@ def test_the_cache_mends_a_truncated_entry_and_keeps_to_its_size(run, table, tmp
     assert sorted(path.name for path in tmp_path.glob("*-cache")) == ["0-cache", "1-cache"]
 
 
+@pytest.mark.long
 def test_each_gather_of_an_array_has_its_own_shared_wavelet(run, table, tmp_path):
     traces = pd.read_csv(table)[["a", "=b", "c"]].to_numpy().T
     np.save(tmp_path / "a.npy", [traces, np.gradient(traces, axis=1)])
@@ -181,6 +201,7 @@ def test_a_shared_wavelet_is_learned_from_the_file(run, table, tmp_path):
     np.testing.assert_array_equal(strong_events(tmp_path / "out")["sample"], SAMPLES.ravel())
 
 
+@pytest.mark.long
 def test_steel_s_three_strongest_echoes_are_10_mm_apart(run, data, tmp_path):
     run("deconvolve", data / "steel_10mm.csv", "--wavelet-length", 60, "-o", tmp_path)
     events = pd.read_csv(tmp_path / "events.csv")
@@ -199,6 +220,7 @@ def test_mixture_prints_what_the_library_finds(run, tmp_path):
     assert any(entry.exists() and entry.stat().st_size > 100 for entry in entries)
 
 
+@pytest.mark.long
 def test_mixture_keeps_ragged_columns_in_order(run, tmp_path):
     z = np.random.default_rng(1).normal(size=(40, 4)) * [1, 10, 100, 1000]
     z[30:, 1] = np.nan
@@ -210,6 +232,7 @@ def test_mixture_keeps_ragged_columns_in_order(run, tmp_path):
     np.testing.assert_allclose(powers, np.nanmean(z**2, 0), rtol=1e-9)
 
 
+@pytest.mark.long
 def test_the_demo_beats_the_paper(run):
     line = next(line for line in run("demo", "--traces", 20).splitlines() if "jbg.deconvolve" in line)
     mse_x, _, detection, false_alarms = map(float, line.replace("│", " ").split()[1:])

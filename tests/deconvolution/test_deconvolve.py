@@ -336,6 +336,7 @@ def test_known_noise_is_taken_as_it_is():
     assert fit.noise_ar[:, :2].all() and not fit.noise_ar[:, 2:].any()
 
 
+@pytest.mark.long
 def test_short_traces_borrow_their_gather_s_colour_and_rate():
     clean, signal = planted(18, 30, 0)
     traces = clean + lfilter([0.03], [1, -0.9, 0.5], np.random.default_rng(0).normal(size=clean.shape))

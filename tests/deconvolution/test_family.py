@@ -2,12 +2,14 @@
 
 import jax
 import numpy as np
+import pytest
 from scipy import stats
 
 import jbg
 from experiments import family
 
 
+@pytest.mark.long
 def test_any_pulse_in_any_noise_with_any_fault_is_right_or_flagged():
     rng = np.random.default_rng(2027)
     drawn = [family.draw(rng) for _ in range(48)]

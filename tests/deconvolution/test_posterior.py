@@ -27,7 +27,7 @@ def test_chains_are_aligned_cover_the_truth_and_go_into_arviz():
     draws = jbg.posterior(jax.random.key(0), 1e3 + 5 * trace, 6, origin=0)
     assert draws["signal"].shape == (4, 500, 300)
     names = ["wavelet", "offset", "rate", "spike_var", "noise_var"]
-    worst = float(arviz.rhat(arviz.convert_to_dataset(draws), var_names=names).to_array().max())
+    worst = float(arviz.rhat(arviz.convert_to_dataset(draws), var_names=names).to_dataarray().max())
     assert worst - 1e-3 <= draws.r_hat <= 1.01
     assert draws.status == Status.OK
     norm = np.linalg.norm(wavelet)
@@ -36,6 +36,7 @@ def test_chains_are_aligned_cover_the_truth_and_go_into_arviz():
     assert np.corrcoef(draws["signal"].mean((0, 1))[:-5], -signal[4:-5])[0, 1] > 0.99
 
 
+@pytest.mark.long
 def test_it_has_the_noise_model_and_the_sign_and_says_when_chains_disagree():
     rng = np.random.default_rng(2)
     spikes = (rng.random((3, 400)) < 0.03) * rng.uniform(0.7, 1.5, (3, 400))

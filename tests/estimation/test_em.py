@@ -75,6 +75,7 @@ def test_alpha_and_beta_are_the_inverse_gamma_s_maximum_likelihood(x64):
     np.testing.assert_allclose([params.alpha, 1], [alpha, beta], rtol=1e-3)
 
 
+@pytest.mark.long
 def test_student_t_is_differentiable_and_keeps_its_bounds(x64, quick_compiling):
     trace = oracles.spiky(np.random.default_rng(2), WAVELET, 30, 0.15, 0.05)[0]
     check_grads(jax.jit(lambda trace: student_t.fit(trace, 3, steps=4)[:3]), (trace,), order=1, eps=1e-6)

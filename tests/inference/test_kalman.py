@@ -106,6 +106,7 @@ def test_batch_vmap_and_loop_agree(x64, taps):
         np.testing.assert_allclose(jax.vmap(function)(*args), looped, atol=1e-9)
 
 
+@pytest.mark.long
 def test_grad_nests_with_vmap_either_way(x64, quick_compiling):
     traces, wavelets, variances, _ = (np.array(a) for a in zip(*(problem(s, 15, 3) for s in range(4)), strict=True))
 

@@ -69,7 +69,7 @@ def test_structs_and_groups_are_searched_and_the_times_say_which_way_traces_run(
 
 @pytest.mark.parametrize("start", [np.timedelta64(0, "ms"), np.datetime64("2024-01-01", "ms")])
 def test_numpy_s_times_keep_their_unit(tmp_path, start):
-    np.savez(tmp_path / "a.npz", t=start + 4 * np.arange(1024), y=TRACES.T)
+    np.savez(tmp_path / "a.npz", t=start + np.timedelta64(4, "ms") * np.arange(1024), y=TRACES.T)
     recording = io.read(tmp_path / "a.npz")
     np.testing.assert_array_equal(everything(recording), TRACES)
     assert step(recording) == pytest.approx(0.004, rel=1e-3)

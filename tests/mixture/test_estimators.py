@@ -146,6 +146,7 @@ def test_degenerate_samples_get_a_status_and_spoil_nothing(estimator):
     assert np.isfinite(np.stack(noise.params)[:, ~failed(noise.status)]).all()
 
 
+@pytest.mark.long
 def test_float32_holds_for_ten_million_samples_at_any_scale():
     z = draw(6, 10**7).astype(np.float32)
     count, *variances = references.by_sorting(z)

@@ -24,6 +24,7 @@ LIMITS = [mixture.mgml_limit, mixture.gl_limit, mixture.invert_limit]
         (mixture.log_likelihood, (Z, TRUTH)),
     ],
 )
+@pytest.mark.long
 def test_criteria_to_second_order(function, args):
     check_grads(jax.jit(function), args, order=2, eps=1e-6)
 
@@ -35,11 +36,13 @@ def test_estimators_with_respect_to_the_data(estimator):
 
 
 @pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.long
 def test_limits_with_respect_to_the_parameters(limit):
     check_grads(jax.jit(lambda params: limit(params)[:2]), (TRUTH,), order=1, eps=1e-6)
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.long
 def test_no_nan_from_degenerate_neighbours_in_either_nesting(estimator):
     z = np.stack([Z, np.ones(40), np.zeros(40), np.linspace(-1, 1, 40), np.round(Z), np.full(40, np.nan)])
 

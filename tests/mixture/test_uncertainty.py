@@ -48,6 +48,7 @@ def test_intervals_cover_in_the_paper_s_small_samples():
     assert set(np.unique(found.status)) == {Status.OK, Status.BOUNDARY}
 
 
+@pytest.mark.long
 def test_intervals_end_where_the_profile_likelihood_has_fallen_by_the_cut(x64, quick_compiling):
     z = np.array([draw(3, 40), draw(4, 40), stats.norm.ppf(np.arange(0.5, 40) / 40), np.full(40, np.nan)])
     found, best = jax.device_get((mixture.ml_intervals(z, 0.9), mixture.ml(z)))
