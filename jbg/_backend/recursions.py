@@ -14,8 +14,8 @@ from jbg._backend.devices import on_cpu
 Run = Callable[[Any, Any], tuple[Any, Any]]
 
 _UNROLLED_STEPS = 4  # on an accelerator, where a loop's counter and each of its outputs are launches of their own
-# Newer releases of XLA drop the mark from a loop over arrays much larger than this.
-_LOOP_BYTES = 96_000
+# Newer XLA drops the mark from a loop with two independent operations that touch 256 KiB each. These stay under that.
+LOOP_BYTES = 96_000
 _SHORTEST_KERNEL = 256  # Steps that fill a shorter one are large enough to do without the mark.
 _BUSY_NUMBERS = 1 << 22  # An accelerator takes about as long to launch a step as to go through this many.
 _SHORTEST_BLOCK, _FEWEST_PERIODS = 64, 4
@@ -44,7 +44,7 @@ def in_blocks(run: Run, carry: Any, inputs: Any, numbers: int, period: int, reve
     first = jax.tree.leaves(inputs)[0]
     steps = len(first)
     if on_cpu():
-        longest = _LOOP_BYTES // (numbers * first.dtype.itemsize)
+        longest = LOOP_BYTES // (numbers * first.dtype.itemsize)
         count = -(-steps // longest) if longest >= _SHORTEST_KERNEL else 1
         length = -(-steps // count)
         fewest = 2

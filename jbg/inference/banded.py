@@ -14,7 +14,7 @@ from jax import Array, lax
 from jbg._backend.compiling import single_kernel
 from jbg._backend.devices import branches_cheaply
 from jbg._backend.elementary import log
-from jbg._backend.recursions import in_blocks, scan
+from jbg._backend.recursions import LOOP_BYTES, in_blocks, scan
 from jbg._numerics import arrays
 from jbg._numerics.arrays import at
 from jbg.inference import rings
@@ -99,11 +99,13 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, sh
 
         def step(carry: tuple, now: tuple[Array, ...]) -> tuple:
             (row, matrix, right, slot), (next_weight, weight, weighted, variance, shift) = carry, now
-            g = rings.turned(twice, slot)
             d, z = at(row, slot), at(right, slot) + weighted * ring[0]
             z = z if shift is None else z + shift
             t = variance / (1 + variance * d)
-            matrix = matrix + (weight * g)[:, None] * g - (t * row)[:, None] * row
+            # A loop that has lost the mark does not vectorise an update which does its own slicing.
+            links = single_kernel(_sample_links) if matrix.nbytes > LOOP_BYTES else _sample_links
+            g, weighted_g = links(twice, slot, weight)
+            matrix = matrix + weighted_g[:, None] * g - (t * row)[:, None] * row
             # The site's column was read, and its row is cleared. The rest of the column goes before it is read again.
             matrix = rings.with_slice(matrix, jnp.zeros_like(row), slot, 0)
             right = jnp.where(rings.at_slot(slot, size), 0, right + weighted * g - t * z * row)
@@ -122,6 +124,11 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, sh
     return in_blocks(run, start, (weights, weighted, variances, shifts), ring.size, size)
 
 
+def _sample_links(twice: Array, slot: Array, weight: Array) -> tuple[Array, Array]:
+    g = rings.turned(twice, slot)
+    return g, weight * g
+
+
 def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None = None) -> Marginals:
     """The backward pass over the information filter's pivots, in units of the noise variance.
 
@@ -130,10 +137,15 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
     """
     sites, size, width = _shape_of(pivots)
 
-    times = single_kernel(rings.times)
+    # Newer XLA drops the mark from a loop that touches large arrays in two independent places. So the links are read
+    # once and carried, and the lags come from the kernel that waits for them.
+    @single_kernel
+    def hand_on(covariance: Array, links: Array, row: Array, slot: Array) -> tuple[Array, Array | None]:
+        in_order = lax.dynamic_slice_in_dim(jnp.concatenate([row, row]), slot, lags) if lags > 1 else None
+        return rings.times(covariance, links), in_order
 
     def step(links: Array, carry: tuple, now: tuple[Array, ...]) -> tuple[tuple, Marginals]:
-        (h, covariance, mean, slot), (site, z, c, t, *flip) = carry, now
+        (h, c, covariance, mean, slot), (site, z, t, *flip) = carry, now
         c = c.reshape(size, width)
         a, b = rings.inner(h, c), z - rings.inner(mean, c)
         gain = jnp.zeros_like(t)
@@ -149,19 +161,20 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
         variance = t + t * t * a
         row = here * variance + (here - 1) * t * h
         covariance, mean = rings.with_row(covariance, row, slot), rings.with_slice(mean, t * b, slot, 0)
-        in_order = lax.dynamic_slice_in_dim(jnp.concatenate([row, row]), slot, lags) if lags > 1 else variance[None]
-        h = times(covariance, at(links, jnp.maximum(site - 1, 0)))
-        return (h, covariance, mean, rings.before(slot, size)), Marginals(t * b, in_order, gain, a)
+        c = at(links, jnp.maximum(site - 1, 0))
+        h, in_order = hand_on(covariance, c, row, slot)
+        marginals = Marginals(t * b, in_order if lags > 1 else variance[None], gain, a)
+        return (h, c, covariance, mean, rings.before(slot, size)), marginals
 
     def run(carry: tuple, inputs: tuple[Array, ...]) -> tuple:
-        links = inputs[1]
-        first = (times(carry[0], links[-1]), *carry)
-        numbered = (lax.iota(jnp.int32, len(links)), *inputs)
+        links, *rest = inputs
+        first = (single_kernel(rings.times)(carry[0], links[-1]), links[-1], *carry)
+        numbered = (lax.iota(jnp.int32, len(links)), *rest)
         end, marginals = scan(functools.partial(step, links), first, numbered, reverse=True)
-        return end[1:], marginals
+        return end[2:], marginals
 
     old = 1 + variances * pivots.d
-    inputs: tuple[Array, ...] = (pivots.z, pivots.c, variances / old)
+    inputs: tuple[Array, ...] = (pivots.c, pivots.z, variances / old)
     if flips is not None:
         new = 1 + flips.variances * pivots.d
         inputs += ((flips.variances - variances) / (old * new), new / old, flips.thresholds)

@@ -86,13 +86,13 @@ def test_a_product_has_full_precision_whatever_the_user_has_chosen(columns):
     np.testing.assert_allclose(found, left.astype(float) @ right, atol=2e-4)
 
 
-def test_this_xla_keeps_the_mark_on_a_long_filter():
-    """Without it the filter is ten times slower, and XLA says so only in its log."""
+def test_this_xla_keeps_the_mark_on_long_and_batched_filters():
+    """Without it they are up to ten times slower, and XLA says so only in its log."""
     code = """
 import jax, numpy as np
 from jbg.inference import kalman
-for call in (kalman.log_likelihood, kalman.smooth):
-    assert "xla_cpu_small_call" in jax.jit(call).lower(np.ones(50_000), np.ones(10), 1.0, 1.0).compile().as_text()
+for call, shape in [(kalman.log_likelihood, 50_000), (kalman.smooth, 50_000), (kalman.smooth, (32, 300))]:
+    assert "xla_cpu_small_call" in jax.jit(call).lower(np.ones(shape), np.ones(10), 1.0, 1.0).compile().as_text()
 """
     logging = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "thunk_emitter=1", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | logging)
