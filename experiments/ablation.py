@@ -24,7 +24,7 @@ from experiments.common import main
 from jbg.deconvolution import model
 
 Change = Callable[[Any], Any]
-_TRACES = {"table1": 300, "band_limited": 60, "band_limited at 30 dB": 300, "field": 30, "ringing": 40}
+_TRACES = {"table1": 300, "band_limited": 60, "field": 30, "ringing": 40}
 
 
 class Ablation(NamedTuple):
@@ -90,15 +90,11 @@ ABLATIONS = {
         stages(lambda stage: stage._replace(white=jnp.where(stage.events, jnp.maximum(stage.white, 3), 0))),
     ),
     "wild samples in the chain": Ablation(("family",), {"model.WILD_RATE": to(1e-300)}),
-    "free events that keep to the grid": Ablation(
-        ("band_limited at 30 dB",), {"population.keep_to_grid": to(lambda _: jnp.array(False))}
-    ),
     "the rigid side's cost": Ablation(("lone_echo",), {"density._RIGID_COST": to(0.0)}),
     "drift before a unit root": Ablation(("steep_drift",), {"noise.without_unit_root": to(lambda whitener: whitener)}),
     "ceilings on bursts": Ablation(("acrylic",), {"model.BURST_COST": to(0.0)}),
     "half-cycle hops": Ablation(("acrylic",), {"moves._HOPPING_SHARE": to(0.0)}),
     "weight after a rail": Ablation(("acrylic",), {"tuning._RAIL_DOUBT": to(1.0)}),
-    "cost of groups": Ablation(("steel",), {"density._GROUPED_COST": to(0.0)}),
     "rises and decays": Ablation(
         ("calcium",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.decays)}
     ),
@@ -109,8 +105,7 @@ ABLATIONS = {
 
 
 def on_model(cases: dict, name: str, seed: int) -> dict[str, float]:
-    draw = cases.get(name, partial(cases["band_limited"], snr_db=30))
-    case = draw(seed, _TRACES[name])
+    case = cases[name](seed, _TRACES[name])
     taps = case.wavelet.shape[1]
     # A loose bound on the length gives the wavelet's prior something to do.
     options = {"wavelet_length": 2 * taps} if name == "ringing" else {"wavelet": case.wavelet}

@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", default=names, help=f"any of: {', '.join(names)}")
     parser.add_argument("--dtype", nargs="+", choices=["float32", "float64"], default=["float32", "float64"])
     parser.add_argument("--headline", action="store_true", help="only each job's first size")
+    parser.add_argument("--batched", action="store_true", help="only the batched call, and not the other interfaces")
     parser.add_argument("--out", type=Path, default=Path("out/benchmarks.csv"))
     options, rows = parser.parse_args(), []
     options.out.parent.mkdir(parents=True, exist_ok=True)
@@ -30,8 +31,9 @@ def main() -> None:
         sizes = (JOBS | MEASURES)[name][1]
         for size in sizes[: 1 if options.headline else None]:
             for dtype in ["float64"] if name == "first_results" else options.dtype:  # the command has only one
+                interfaces = size in (sizes[0], sizes[-1]) and not options.batched
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                    new = process.submit(one_run, name, size, dtype, size in (sizes[0], sizes[-1])).result()
+                    new = process.submit(one_run, name, size, dtype, interfaces).result()
                 print(
                     pd.DataFrame(new).to_string(index=False, header=not rows, na_rep="", float_format="{:.3g}".format),
                     flush=True,

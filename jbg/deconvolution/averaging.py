@@ -11,7 +11,7 @@ from jax import Array, lax
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
-from jbg.deconvolution import caution, chain, density, population, schedule, starts
+from jbg.deconvolution import caution, chain, density, schedule, starts
 from jbg.deconvolution.chain import Wavelet
 from jbg.deconvolution.learning import Learned
 from jbg.deconvolution.model import Problem, Rules, State
@@ -114,8 +114,6 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
         best = best._replace(null_evidence=jnp.where(stage.events, best.null_evidence, evidence))
         merit = density.merit(rules, evidence, best.null_evidence, end)
         wins = jnp.where(row.start <= Start.FREED, merit > best.merit, row.start == Start.RETUNED)
-        # Free events that keep to the grid have only mended a spot where the rigid ones were stuck.
-        wins &= ~(best.state.rigid & ~end.rigid & jnp.isfinite(best.merit) & population.keep_to_grid(end))
 
         def ended(best: _Pilot) -> _Pilot:
             coloured = jnp.where(row.start <= Start.RETRIED, stage.white == 0, best.coloured)

@@ -26,8 +26,7 @@ _MOST_BURST_SNR = 2000.0
 _MOST_FORFEIT = 0.5  # of the gain over the null model, or many faint events would lose to none
 _RIGID_SHARE = 0.8
 _RIGID_COST = 2.0
-# Events that come in groups are parts of larger ones. Each beyond this many deviations of chance costs this much more.
-_GROUPING_SCORE, _GROUPED_COST = 3.0, 8.0
+_GROUPING_SCORE = 3.0  # Events that come in more groups than this many deviations of chance are parts of larger ones.
 _LONG_ORDER = 31
 _RIDGE = 1e-4  # keeps its equations positive definite in float32
 
@@ -96,7 +95,6 @@ def merit(rules: Rules, log_evidence: Array, null_evidence: Array | float, state
     count = jnp.sum(state.counts)
     hoped = log_evidence + _EVENT_ENTROPY * count
     cost = (_EVENT_ENTROPY + _EVENT_COST * jnp.where(state.rigid, _RIGID_SHARE, 1)) * count
-    cost += _GROUPED_COST * grouped_beyond_chance(state)
     forfeit = jnp.clip(_MOST_FORFEIT * (hoped - null_evidence), 0, cost)
     adds_up = rules.positive & (state.shapes.decay > 0) & (state.tuning.snr < _MOST_BURST_SNR)
     return hoped + jnp.where(adds_up, _BURST_ENTROPY * count, -forfeit) - _RIGID_COST * state.rigid
@@ -113,14 +111,14 @@ def chance_spread(event_count: Array) -> Array:
     return SAME_EVIDENCE * jnp.sqrt(1.0 + event_count)
 
 
-def grouped_beyond_chance(state: State) -> Array:
-    """How many more events closely follow another than a Poisson process could well have."""
+def _is_grouped(state: State) -> Array:
+    """Whether more events closely follow another than a Poisson process could well have."""
     count = jnp.sum(state.counts)
     reach = jnp.floor(model.GROUP_DURATIONS * state.shapes.geometry.duration)
     gaps, listed = _gaps(state)
     chance = -jnp.expm1(-reach * count / jnp.sum(noise.counted(state)))
     plausible = count * chance + _GROUPING_SCORE * jnp.sqrt(1 + count * chance * (1 - chance))
-    return jnp.maximum(jnp.sum(listed & (gaps <= reach), dtype=count.dtype) - plausible, 0)
+    return jnp.sum(listed & (gaps <= reach), dtype=count.dtype) > plausible
 
 
 def is_strained(problem: Problem, state: State) -> Array:
@@ -129,7 +127,7 @@ def is_strained(problem: Problem, state: State) -> Array:
     Rigid events that do so have not shown that free ones would do no better.
     """
     faulty = jnp.any(state.repairs.wild & ~problem.suspect) | (state.tuning.regime_cost > 0)
-    return faulty | (grouped_beyond_chance(state) > 0)
+    return faulty | _is_grouped(state)
 
 
 def _gaps(state: State) -> tuple[Array, Array]:

@@ -13,9 +13,6 @@ from jbg.deconvolution import echoes, model
 from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
 
 _FORBIDDEN = 1e12  # finite, so that events which a change of the wavelet has left too close can part
-# Chance puts one event in 25 this close to a sample, and hardly ever this many that are also most of them.
-_ON_GRID = 0.02
-_FEWEST_ON_GRID = 5
 _TYPICAL = math.sqrt(2)  # the root mean square of a standard Rayleigh variable
 _CANDIDATES = 16  # values of `spike_var` that one draw chooses among
 
@@ -177,11 +174,3 @@ def update(
 
     sizes = arrays.when(~state.rigid, partial(echoes.over_events, state, resize), state.events.size)
     return state._replace(spike_var=spike_var, alike=alike, events=state.events._replace(size=sizes))
-
-
-def keep_to_grid(state: State) -> Array:
-    """Whether so many events lie on a sample that chance cannot have put them there."""
-    slopes = arrays.divide(state.events.coefficients[:, model.DELAY_MODE], echoes.amplitudes(state))
-    delays = state.events.delay + slopes / state.shapes.geometry.frequency
-    on_grid = jnp.sum((state.events.kind != Kind.NONE) & (jnp.abs(delays - jnp.round(delays)) < _ON_GRID))
-    return (on_grid >= _FEWEST_ON_GRID) & (2 * on_grid > state.listed.length)
