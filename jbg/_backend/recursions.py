@@ -14,9 +14,9 @@ from jbg._backend.devices import on_cpu
 Run = Callable[[Any, Any], tuple[Any, Any]]
 
 _UNROLLED_STEPS = 4  # on an accelerator, where a loop's counter and each of its outputs are launches of their own
-# Newer XLA drops the mark from a loop with two independent operations that touch 256 KiB each. These stay under that.
-LOOP_BYTES = 96_000
-_SHORTEST_KERNEL = 256  # Steps that fill a shorter one are large enough to do without the mark.
+# Newer XLA drops the mark from a loop with two independent operations that touch 256 KiB each. One may touch four
+# arrays of this size.
+_LOOP_BYTES = 60_000
 _BUSY_NUMBERS = 1 << 22  # An accelerator takes about as long to launch a step as to go through this many.
 _SHORTEST_BLOCK, _FEWEST_PERIODS = 64, 4
 _FEWEST_BLOCKS = 16  # With fewer, the passes would take as long as the plain recursion.
@@ -35,17 +35,17 @@ def scan(step: Run, carry: Any, inputs: Any, reverse: bool = False) -> tuple[Any
     return lax.scan(step, carry, inputs, reverse=reverse, unroll=1 if on_cpu() else _UNROLLED_STEPS)
 
 
-def in_blocks(run: Run, carry: Any, inputs: Any, numbers: int, period: int, reverse: bool = False) -> Any:
+def in_blocks(run: Run, carry: Any, inputs: Any, period: int, reverse: bool = False) -> Any:
     """The outputs of a scan, run(carry, inputs) -> (carry, outputs), which may be taken a block of steps at a time.
 
-    A step reads or writes at most `numbers` of any one input or output. The carry has replicates on its last axis,
-    but for its integers, which repeat after each `period` of steps.
+    The carry has replicates on its last axis, but for its integers, which repeat after each `period` of steps. Inputs
+    and outputs with more than a number a replicate must be read and written in one chain of operations.
     """
     first = jax.tree.leaves(inputs)[0]
     steps = len(first)
     if on_cpu():
-        longest = LOOP_BYTES // (numbers * first.dtype.itemsize)
-        count = -(-steps // longest) if longest >= _SHORTEST_KERNEL else 1
+        replicates = jax.tree.leaves(carry)[0].shape[-1]
+        count = -(-steps * replicates * first.dtype.itemsize // _LOOP_BYTES)
         length = -(-steps // count)
         fewest = 2
     else:

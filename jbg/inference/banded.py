@@ -14,7 +14,7 @@ from jax import Array, lax
 from jbg._backend.compiling import single_kernel
 from jbg._backend.devices import branches_cheaply
 from jbg._backend.elementary import log
-from jbg._backend.recursions import LOOP_BYTES, in_blocks, scan
+from jbg._backend.recursions import in_blocks, scan
 from jbg._numerics import arrays
 from jbg._numerics.arrays import at
 from jbg.inference import rings
@@ -50,6 +50,17 @@ class Marginals(NamedTuple):
     shared: Array
 
 
+class _Meeting(NamedTuple):
+    """A site's row with its sample added, and that sample's taps, flat, and weight.
+
+    They are carried, since newer XLA does not vectorise an update in place that does its own slicing.
+    """
+
+    row: Array
+    g: Array
+    weight: Array
+
+
 def innovations(
     trace: Array, noise: Array, seen: Array, wavelet: Array, variances: Array, keep_means: bool
 ) -> tuple[Array, Array, Array]:
@@ -78,7 +89,7 @@ def innovations(
 
     first, later = arrays.pad(variances[:taps], 0, size - taps), arrays.pad(variances[taps:], 0, 1)
     start = (jnp.eye(size, dtype=ring.dtype)[..., None] * first, jnp.zeros_like(ring), jnp.int32(0))
-    return in_blocks(run, start, (trace, noise, seen, later), ring.size if keep_means else ring[0].size, size)
+    return in_blocks(run, start, (trace, noise, seen, later), size)
 
 
 def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, shifts: Array | None = None) -> Pivots:
@@ -94,39 +105,32 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, sh
     def run(carry: tuple, inputs: tuple) -> tuple:
         twice = jnp.concatenate([ring, ring])
 
-        def with_sample(matrix: Array, slot: Array, weight: Array) -> Array:
-            return at(matrix, slot, 1) + weight * twice[0] * rings.turned(twice, slot)
+        def meeting(matrix: Array, slot: Array, weight: Array) -> _Meeting:
+            g = rings.turned(twice.ravel(), slot * width)
+            return _Meeting(at(matrix, slot, 1) + weight * twice[0] * g.reshape(size, width), g, weight)
 
         def step(carry: tuple, now: tuple[Array, ...]) -> tuple:
-            (row, matrix, right, slot), (next_weight, weight, weighted, variance, shift) = carry, now
+            ((row, g, weight), matrix, right, slot), (next_weight, weighted, variance, shift) = carry, now
+            g = g.reshape(size, width)
             d, z = at(row, slot), at(right, slot) + weighted * ring[0]
             z = z if shift is None else z + shift
             t = variance / (1 + variance * d)
-            # A loop that has lost the mark does not vectorise an update which does its own slicing.
-            links = single_kernel(_sample_links) if matrix.nbytes > LOOP_BYTES else _sample_links
-            g, weighted_g = links(twice, slot, weight)
-            matrix = matrix + weighted_g[:, None] * g - (t * row)[:, None] * row
+            matrix = matrix + (weight * g)[:, None] * g - (t * row)[:, None] * row
             # The site's column was read, and its row is cleared. The rest of the column goes before it is read again.
             matrix = rings.with_slice(matrix, jnp.zeros_like(row), slot, 0)
             right = jnp.where(rings.at_slot(slot, size), 0, right + weighted * g - t * z * row)
             c = row.ravel() * rings.turned(jnp.asarray(others), slot * width)
             slot = rings.after(slot, size)
-            return (with_sample(matrix, slot, next_weight), matrix, right, slot), Pivots(d, z, c)
+            return (meeting(matrix, slot, next_weight), matrix, right, slot), Pivots(d, z, c)
 
-        matrix, _, slot = carry
-        row = with_sample(matrix, slot, inputs[0][0])
+        (matrix, _, slot), (weights, *rest) = carry, inputs
         pivots: Pivots
-        end, pivots = scan(step, (row, *carry), (arrays.pad(inputs[0], -1, 1), *inputs))
+        end, pivots = scan(step, (meeting(matrix, slot, weights[0]), *carry), (arrays.pad(weights, -1, 1), *rest))
         return end[1:], pivots
 
     weights, weighted = (arrays.pad(values, 0, len(wavelet) - 1) for values in (weights, weights * trace))
     start = (jnp.zeros((size, size, width), ring.dtype), jnp.zeros_like(ring), jnp.int32(0))
-    return in_blocks(run, start, (weights, weighted, variances, shifts), ring.size, size)
-
-
-def _sample_links(twice: Array, slot: Array, weight: Array) -> tuple[Array, Array]:
-    g = rings.turned(twice, slot)
-    return g, weight * g
+    return in_blocks(run, start, (weights, weighted, variances, shifts), size)
 
 
 def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None = None) -> Marginals:
@@ -180,7 +184,7 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
         inputs += ((flips.variances - variances) / (old * new), new / old, flips.thresholds)
     mean = jnp.zeros((size, width), pivots.d.dtype)
     start = (jnp.zeros((size, size, width), mean.dtype), mean, jnp.int32((sites - 1) % size))
-    return in_blocks(run, start, inputs, mean.size, size, reverse=True)
+    return in_blocks(run, start, inputs, size, reverse=True)
 
 
 def _flip_gain(a: Array, b: Array, change: Array, ratio: Array) -> Array:
@@ -214,9 +218,9 @@ def solve(pivots: Pivots, variances: Array, right: Array) -> Array:
 
     t = variances / (1 + variances * pivots.d)
     ring = jnp.zeros((size, width), t.dtype)
-    tz = in_blocks(functools.partial(scan, forward), (ring, jnp.int32(0)), (t, pivots.c, right), ring.size, size)
+    tz = in_blocks(functools.partial(scan, forward), (ring, jnp.int32(0)), (t, pivots.c, right), size)
     last = (ring, jnp.int32((sites - 1) % size))
-    return in_blocks(functools.partial(scan, backward, reverse=True), last, (t, pivots.c, tz), ring.size, size, True)
+    return in_blocks(functools.partial(scan, backward, reverse=True), last, (t, pivots.c, tz), size, reverse=True)
 
 
 def _shape_of(pivots: Pivots) -> tuple[int, int, int]:

@@ -91,7 +91,7 @@ def test_this_xla_keeps_the_mark_on_long_and_batched_filters():
     code = """
 import jax, numpy as np
 from jbg.inference import kalman
-for call, shape in [(kalman.log_likelihood, 50_000), (kalman.smooth, 50_000), (kalman.smooth, (32, 300))]:
+for call, shape in [(kalman.log_likelihood, 60_000), (kalman.smooth, 59_990), (kalman.smooth, (32, 2800))]:
     assert "xla_cpu_small_call" in jax.jit(call).lower(np.ones(shape), np.ones(10), 1.0, 1.0).compile().as_text()
 """
     logging = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "thunk_emitter=1", "JAX_PLATFORMS": "cpu"}
