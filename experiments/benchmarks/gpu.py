@@ -23,6 +23,7 @@ from experiments.benchmarks.timing import error_of, timed
 
 _PAPER = (16_384, 200, 10)
 _LONG = (1, 100_000, 10)
+_ON_THE_HOST = ("blind", "known", "posterior")  # They launch nothing, and can only be timed.
 SIZES = {
     "mgml": [(1 << 20, 70), (800, 6000)],
     "gl": [(1 << 20, 70)],
@@ -83,7 +84,7 @@ def main() -> None:
     present = jax.default_backend() == "gpu"
     device = jax.devices()[0] if present else census.absent_h100()
     setting = {"device": device.device_kind if present else "H100, modelled", "jax": jax.__version__}
-    cases = [(name, size) for name in options.jobs for size in SIZES[name]]
+    cases = [(name, size) for name in options.jobs if present or name not in _ON_THE_HOST for size in SIZES[name]]
     jobs = [JOBS[name][0](*size) for name, size in cases]
     # All are compiled before any is timed.
     with ThreadPoolExecutor() as threads:
