@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import convolution_matrix
 
-_MCP_THRESHOLDS = np.geomspace(4, 0.02, 20)
+_MCP_THRESHOLDS = np.geomspace(1, 0.008, 14)
+_MCP_CONCAVITIES = (10, 30, 100, 300)
 
 
 def in_parallel(solve: Callable, items: Iterable, *args: Any) -> list:
@@ -31,16 +32,19 @@ def lasso_cv(trace: np.ndarray, wavelet: np.ndarray) -> np.ndarray:
 
 
 def mcp_path(problem: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    """A trace's signal under its wavelet for each of a range of penalties, each started from the one before."""
+    """A trace's signal under its wavelet for each of a grid of penalties. Each fit starts from the one before."""
     from skglm import MCPRegression
 
     trace, wavelet = problem
     n = len(trace)
     columns = np.asfortranarray(design(wavelet, n)) * np.sqrt(n) / np.linalg.norm(wavelet)
-    solver = MCPRegression(fit_intercept=False, warm_start=True)
+    signals = []
     with warnings.catch_warnings(action="ignore"):
-        fits = (solver.set_params(alpha=limit / np.sqrt(n)).fit(columns, trace) for limit in _MCP_THRESHOLDS)
-        return np.array([fit.coef_[-n:].copy() for fit in fits])
+        for concavity in _MCP_CONCAVITIES:
+            solver = MCPRegression(gamma=concavity, fit_intercept=False, warm_start=True)
+            for threshold in _MCP_THRESHOLDS:
+                signals.append(solver.set_params(alpha=threshold / np.sqrt(n)).fit(columns, trace).coef_[-n:].copy())
+    return np.array(signals)
 
 
 def susie(trace: np.ndarray, wavelet: np.ndarray) -> np.ndarray:
