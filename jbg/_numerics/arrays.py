@@ -165,13 +165,12 @@ def _moving(combine: Callable[[Array, Array], Array], values: Array, reach: int)
 
 
 def leaky_sums(values: Array, factor: Array) -> Array:
-    """out[k] = values[k] + factor · out[k − 1], by doubling."""
+    """out[k] = values[k] + factor · out[k − 1]."""
+    return single_kernel(_leaky_sums)(values, factor)
 
-    def double(bit: Array, sums: Array) -> Array:
-        lag = 1 << bit
-        return sums + factor ** lag.astype(factor.dtype) * shift(sums, lag)
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32((len(values) - 1).bit_length()), double, values)
+def _leaky_sums(values: Array, factor: Array) -> Array:
+    return lax.scan(lambda total, value: (value + factor * total,) * 2, jnp.zeros_like(values[0]), values)[1]
 
 
 def block_sums(values: Array, block: int) -> Array:

@@ -37,9 +37,12 @@ def start(basis: Array, data: Array) -> Regression:
     return Regression(basis, jnp.int32(0), arrays.pad(data, 0, len(basis)), jnp.zeros((), data.dtype))
 
 
-def add(regression: Regression, column: Array) -> Regression:
-    """The regression with one more column."""
+def add(regression: Regression, column: Array, taken: Array | None = None) -> Regression:
+    """The regression with one more column, of which this multiple was `taken` from the data, and is now put back."""
     basis, count, residual, log_volume = regression
+    if taken is not None:
+        # The extended column is projected out, so to add it to the samples is to take it from the prior's row.
+        residual = arrays.put(residual, len(column) + count, -taken)
 
     def without(index: Array, column: Array) -> Array:
         earlier = arrays.at(basis, index)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
-from jbg.deconvolution import caution, chain, density, schedule, starts
+from jbg.deconvolution import caution, chain, density, schedule, sweep
 from jbg.deconvolution.chain import Wavelet
 from jbg.deconvolution.learning import Learned
 from jbg.deconvolution.model import Problem, Rules, State
@@ -134,7 +134,7 @@ def _stage(row: Row, best: _Pilot, learned: Learned, effort: Array) -> Stage:
     follows = ~(pilot & stage.rigid)
     stage = stage._replace(white=jnp.where(follows & best.coloured, 0, stage.white))
 
-    slowness = 1 + _SMOOTH_EFFORT * starts.smoothness(learned.wavelet) ** 4
+    slowness = _slowness(best)
     # Free events also slide by reshaping, so they need less of that.
     free_slowness = jnp.where(pilot, 1, jnp.sqrt(slowness))
     stage = schedule.with_effort(stage, effort * jnp.where(stage.rigid, slowness, free_slowness))
@@ -143,6 +143,14 @@ def _stage(row: Row, best: _Pilot, learned: Learned, effort: Array) -> Stage:
     ruled_out = pilot & stage.events & (odds_against > _DECISIVE_ODDS)
     needless = jnp.where(best.state.rigid, row.start == Start.RETRIED, row.start == Start.FREED)
     return arrays.select(ruled_out | needless, stage._replace(settling=0, climbs=0), stage)
+
+
+def _slowness(best: _Pilot) -> Array:
+    """How many times more steps it takes to follow neighbours that slide together from cell to cell."""
+    state = best.state
+    smoothness = jnp.cos(state.shapes.geometry.frequency * sweep.stride_of(state))
+    lonely = (state.listed.length > 0) & (density.followers(state) == 0)
+    return jnp.where(lonely, 1, 1 + _SMOOTH_EFFORT * smoothness**4)
 
 
 def _first_state(row: Row, stage: Stage, best: _Pilot, blank: State) -> State:

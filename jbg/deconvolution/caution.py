@@ -23,7 +23,7 @@ def cautious(problem: Problem, state: State) -> State:
 
 def repulsion(problem: Problem, state: State) -> Array:
     """The log likelihood in the echoes' departures from a stretched wavelet: its mean, weighted by their heights."""
-    samples = echoes.span(len(state.wavelet)) + model.MOST_ORDER
+    samples = window.support(len(state.wavelet))
     # A raised noise level under an echo hides its departure.
     medium = window.medium_of(state._replace(noise=state.noise._replace(weights=state.tuning.weights)), samples)
     workspace = regression.workspace(samples, model.MODE_COUNTS[Kind.STRETCHED], state.spike_var.dtype)
@@ -37,7 +37,7 @@ def repulsion(problem: Problem, state: State) -> Array:
         def departure(_: Array) -> Array:
             near = window.cut(medium, site)
             loose = jnp.where(jnp.arange(model.MODES) > model.STRETCH_MODE, event.coefficients, 0)
-            shape = echoes.echo(state.shapes, event._replace(coefficients=loose))
+            shape = echoes.echo(state.shapes, event._replace(coefficients=loose), window.extra(near))
             alone = regression.start(workspace, window.whitened(near, first, shape))
             left = window.add_event(
                 near, alone, window.Placed(first, event._replace(kind=jnp.int32(Kind.STRETCHED)))

@@ -65,7 +65,7 @@ def log_evidence(rules: Rules, problem: Problem, state: State) -> Array:
     that overlap. Colour that the whitener is too short for is allowed for, or a haze of events would be evident as a
     longer one.
     """
-    samples = echoes.span(len(state.wavelet)) + model.MOST_ORDER
+    samples = window.support(len(state.wavelet))
     medium = window.medium_of(state, samples)
     workspace = regression.workspace(samples, model.MODES, state.spike_var.dtype)
     empty = regression.start(workspace, jnp.zeros(samples, workspace.dtype))
@@ -111,14 +111,21 @@ def chance_spread(event_count: Array) -> Array:
     return SAME_EVIDENCE * jnp.sqrt(1.0 + event_count)
 
 
-def _is_grouped(state: State) -> Array:
-    """Whether more events closely follow another than a Poisson process could well have."""
-    count = jnp.sum(state.counts)
-    reach = jnp.floor(model.GROUP_DURATIONS * state.shapes.geometry.duration)
+def followers(state: State) -> Array:
+    """How many events closely follow another."""
     gaps, listed = _gaps(state)
-    chance = -jnp.expm1(-reach * count / jnp.sum(noise.counted(state)))
-    plausible = count * chance + _GROUPING_SCORE * jnp.sqrt(1 + count * chance * (1 - chance))
-    return jnp.sum(listed & (gaps <= reach), dtype=count.dtype) > plausible
+    return jnp.sum(listed & (gaps <= _group_reach(state)), dtype=gaps.dtype)
+
+
+def _group_reach(state: State) -> Array:
+    return jnp.floor(model.GROUP_DURATIONS * state.shapes.geometry.duration)
+
+
+def _plausible_followers(state: State) -> Array:
+    """The most that a Poisson process could well have."""
+    count = jnp.sum(state.counts)
+    chance = -jnp.expm1(-_group_reach(state) * count / jnp.sum(noise.counted(state)))
+    return count * chance + _GROUPING_SCORE * jnp.sqrt(1 + count * chance * (1 - chance))
 
 
 def is_strained(problem: Problem, state: State) -> Array:
@@ -127,7 +134,7 @@ def is_strained(problem: Problem, state: State) -> Array:
     Rigid events that do so have not shown that free ones would do no better.
     """
     faulty = jnp.any(state.repairs.wild & ~problem.suspect) | (state.tuning.regime_cost > 0)
-    return faulty | _is_grouped(state)
+    return faulty | (followers(state) > _plausible_followers(state))
 
 
 def _gaps(state: State) -> tuple[Array, Array]:

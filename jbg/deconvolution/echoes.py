@@ -90,45 +90,51 @@ def shapes_of(wavelet: Array, geometry: Geometry, decay: Array) -> Shapes:
     return Shapes(single_kernel(_tabulate)(wavelet, decay, geometry.pole > 0), geometry, decay)
 
 
-def mode(shapes: Shapes, event: Event, index: Array | int) -> Array:
-    """One of an event's modes over its span, at about unit norm."""
+def mode(shapes: Shapes, event: Event, index: Array | int, extra: tuple[int, int] = (0, 0)) -> Array:
+    """One of an event's modes over its span, at about unit norm; with `extra` zeros before it and decay after it."""
     geometry = shapes.geometry
     in_cloud = index >= model.FIRST_CLOUD_MODE
     place = index - model.FIRST_CLOUD_MODE + float(model.CLOUD_PLACES[0])
-    samples = jnp.arange(span(taps_of(shapes)), dtype=shapes.tables.dtype) - margin(taps_of(shapes))
-    age = (samples - geometry.peak - event.delay) * jnp.exp(-event.stretch)
+    taps = taps_of(shapes)
+    samples = np.arange(-extra[0], span(taps) + extra[1], dtype=shapes.tables.dtype)
+    within = np.clip(samples, 0, span(taps) - 1)
+    age = (within - margin(taps) - geometry.peak - event.delay) * jnp.exp(-event.stretch)
     age -= jnp.where(in_cloud, place * geometry.spacing, 0)
 
     length = shapes.tables.shape[1]
     wanted = (age + geometry.peak + _SINC_REACH) * _PHASES
     position = jnp.clip(wanted, 0, length - 2)
     log_decay = jnp.log(jnp.maximum(shapes.decay, jnp.finfo(age.dtype).eps))
-    fading = jnp.exp(jnp.maximum(wanted - position, 0) * (log_decay / _PHASES))
-    entry = position.astype(jnp.int32)
+    beyond = jnp.maximum(wanted - position, 0) / _PHASES + np.maximum(samples - within, 0)
+    fading = (samples >= 0).astype(samples.dtype) * jnp.exp(beyond * log_decay)
     turned = (index == model.PHASE_MODE) | (index == model.ATTENUATION_MODE)
-    flat_entry = entry + jnp.where(turned, length, 0).astype(jnp.int32)
-    before = arrays.take(shapes.tables.ravel(), flat_entry)
-    rise = arrays.take(shapes.tables.ravel(), flat_entry + 1) - before
-    value = before + (position - entry.astype(position.dtype)) * rise
+    entries = position.astype(jnp.int32) + jnp.where(turned, length, 0).astype(jnp.int32)
+    # A gather would keep all that is fused with it from being vectorised.
+    before, after = single_kernel(_neighbours)(shapes.tables.ravel(), entries).T
+    rise = after - before
+    value = before + (position - jnp.floor(position)) * rise
     slope = (
         -_PHASES * rise * jnp.where(index == model.STRETCH_MODE, age / geometry.stretch_gain, 1 / geometry.frequency)
     )
     return fading * jnp.where(in_cloud | (index == model.WAVELET_MODE) | (index == model.PHASE_MODE), value, slope)
 
 
+def _neighbours(table: Array, entries: Array) -> Array:
+    return jax.vmap(lambda entry: arrays.cut(table, entry, 2))(entries)
+
+
 def mode_count(kind: Array) -> Array:
     return arrays.take(model.MODE_COUNTS, kind)
 
 
-def echo(shapes: Shapes, event: Event) -> Array:
-    """An event's echo over its span."""
+def echo(shapes: Shapes, event: Event, extra: tuple[int, int] = (0, 0)) -> Array:
+    """An event's echo over its span, and `extra` as in `mode`."""
 
     def add_mode(index: Array, total: Array) -> Array:
-        return total + arrays.at(event.coefficients, index) * mode(shapes, event, index)
+        return total + arrays.at(event.coefficients, index) * mode(shapes, event, index, extra)
 
-    return lax.fori_loop(
-        jnp.int32(0), mode_count(event.kind), add_mode, jnp.zeros(span(taps_of(shapes)), shapes.tables.dtype)
-    )
+    blank = jnp.zeros(span(taps_of(shapes)) + sum(extra), shapes.tables.dtype)
+    return lax.fori_loop(jnp.int32(0), mode_count(event.kind), add_mode, blank)
 
 
 def event_at(events: Event, index: Array) -> Event:

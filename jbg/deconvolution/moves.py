@@ -15,7 +15,7 @@ from jbg._numerics.regression import Regression
 from jbg.deconvolution import model, population, proposals, window
 from jbg.deconvolution.model import Event, Kind, Rules
 from jbg.deconvolution.proposals import CELLS, NOWHERE, Scanner
-from jbg.deconvolution.window import PLACED, RESHAPED, SLOTS, Medium, Placed
+from jbg.deconvolution.window import FIRST_NEIGHBOUR, PLACED, RESHAPED, SLOTS, Medium, Placed
 
 _AIMED_SHARE = 0.7  # of the reshapings while annealing
 _HOPPING_SHARE = 0.1  # of them at any time, which also go half a cycle: a ringing echo fits there too, upside down
@@ -137,7 +137,7 @@ def move(rules: Rules, setting: Setting, slots: Placed, residual: Array, workspa
         slots = arrays.when(
             first & now.proposed, lambda slots: window.with_slot(slots, PLACED, placed_in(placing.cell)), now.slots
         )
-        fit = window.add_event(setting.medium, fit, window.slot_of(slots, now.slot))
+        fit = window.add_event(setting.medium, fit, window.slot_of(slots, now.slot), lifts=now.slot >= FIRST_NEIGHBOUR)
 
         turns = first & ~now.proposed & (setting.reshapes | (placing.cell != old_cell))
         slots = arrays.when(turns, lambda slots: window.with_slot(slots, RESHAPED, reshaped), slots)

@@ -33,7 +33,7 @@ _MERGING_TURN = 2.5  # radians: events of one sign that are closer than this mer
 
 
 class Scanner(NamedTuple):
-    """A row for each cell of `stride` sites, with the whitened wavelet at its middle; and zeros for nowhere."""
+    """A column for each cell of `stride` sites, with the whitened wavelet at its middle; and zeros for nowhere."""
 
     echoes: Array
     squares: Array
@@ -47,6 +47,27 @@ class Aim(NamedTuple):
     splits: Array
     delay: Array
     stretch: Array
+
+
+class Lone(NamedTuple):
+    """One more rigid event, with a normal prior.
+
+    Attributes:
+        gain: What it adds to the log evidence.
+        score: Its amplitude's posterior mean, in posterior deviations.
+        spread: Its amplitude's prior variance over the posterior one.
+    """
+
+    gain: Array
+    score: Array
+    spread: Array
+
+
+def lone_event(match: Array, energy: Array, variance: Array) -> Lone:
+    """From its echo's products with the residual and with itself, at unit noise, and its prior variance."""
+    spread = 1 + variance * jnp.maximum(energy, 0)
+    score = match * jnp.sqrt(variance / spread)
+    return Lone((score**2 - jnp.log(spread)) / 2, score, spread)
 
 
 def new_event(counts: Array, rigid: Array, uniform: Array) -> Event:
@@ -78,15 +99,14 @@ def scan(
     samples = len(medium.roots)
 
     def matches(values: Array) -> Array:
-        return arrays.matmul(scanner.echoes, medium.roots * values[:samples])
+        return arrays.matmul(medium.roots * values[:samples], scanner.echoes)
 
     def unexplained(index: Array, energy: Array) -> Array:
         return energy - matches(arrays.at(fit.basis, index)) ** 2
 
-    energy = lax.fori_loop(jnp.int32(0), fit.columns, unexplained, arrays.matmul(scanner.squares, medium.roots**2))
-    spread = 1 + variance * jnp.maximum(energy, 0)
-    score = matches(fit.residual) * jnp.sqrt(variance / spread)
-    gain = log_odds + (score**2 - jnp.log(spread)) / 2
+    energy = lax.fori_loop(jnp.int32(0), fit.columns, unexplained, arrays.matmul(medium.roots**2, scanner.squares))
+    gain, score, spread = lone_event(matches(fit.residual), energy, variance)
+    gain += log_odds
     # Nearly the posterior mean of the amplitude's size. One that is clearly of the wrong sign gets no credit.
     size = jax.nn.softplus(_SOFTNESS * score) / _SOFTNESS if rules.positive else jnp.sqrt(score**2 + 2 / math.pi)
     factor = population.log_amplitude_factor(rules, rigid, medium.alike, size * lax.rsqrt(spread))

@@ -1,6 +1,7 @@
 """A stage of the chain: cool, settle, sample, climb. Schedules are tables of stages."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -111,7 +112,8 @@ def run(
         )
 
     start = _Run(state, record, steps=jnp.int32(0), drifted=jnp.array(False), settled=jnp.int32(0))
-    end = lax.while_loop(lambda run: run.settled < stage.settling + stage.draws + stage.climbs, advance, start)
+    length = stage.settling + stage.draws + stage.climbs
+    end = single_kernel(partial(lax.while_loop, lambda run: run.settled < length, advance))(start)
     return end.state, end.record
 
 

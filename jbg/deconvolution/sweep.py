@@ -7,21 +7,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._backend import streams
+from jbg._backend.compiling import single_kernel
 from jbg._backend.listing import listing
 from jbg._numerics import arrays, regression
-from jbg.deconvolution import echoes, moves, noise, population, tails, window
+from jbg.deconvolution import echoes, moves, noise, population, screening, tails, window
 from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Problem, Rules, State
 from jbg.deconvolution.proposals import CELLS, Scanner
 from jbg.deconvolution.window import FIRST_NEIGHBOUR, PLACED, RESHAPED, Medium, Placed
 
-_TAPS_A_STRIDE = 48  # A window is about as wide as a smooth wavelet is long,
-_MOST_STRIDE = 8  # up to this many sites a cell,
+_TAPS_A_STRIDE = 32  # A window is about as wide as a smooth wavelet is long,
 _CELL_TURN = 0.7  # provided that the whitened wavelet turns by no more radians than this in a cell.
 # Free events get this many reshapings for each placing, if none of them is loose and if all are.
 _LEAST_RESHAPINGS, _MOST_RESHAPINGS = 1.0, 4.0
 _PLACING_SHARE = 0.5  # of the reshapings, which also place an event
 _FIRST_MOVE = 2  # The steps of the seed's stream before this one serve the other parts of the model.
-_LANES = 8  # Vectors of a multiple of this length leave a CPU no remainder to loop over.
 
 
 class Manner(NamedTuple):
@@ -66,7 +65,32 @@ class _Progress(NamedTuple):
     counts: Array
     residual: Array
     far_change: Array
-    workspace: Any
+
+
+class _Part(NamedTuple):
+    """The progress in one window: its events, with the kinds of those within reach too, and its residual."""
+
+    events: Event
+    counts: Array
+    residual: Array
+    workspace: Any = None
+
+
+class _View(NamedTuple):
+    """What stays the same in the window that starts at this entry of the padded arrays.
+
+    Attributes:
+        rows: Where its part of the events starts, but for their kinds. That part does not overhang the ends.
+        first_site: The row of that part which is the window's first site.
+        far_residual: The last sample's, as it first was.
+    """
+
+    start: Array
+    rows: Array
+    first_site: Array
+    medium: Medium
+    possible: Array
+    far_residual: Array
 
 
 def sweep(
@@ -81,19 +105,45 @@ def sweep(
     windows = lax.div(plan.width + sites - first + active - 1, active)
     reshapings, visits = _visits(state, plan.scanner.stride, uniform[1:])
 
-    def visit(number: Array, now: _Progress) -> _Progress:
-        start = first + lax.div(number, visits) * active
-        reshapes = lax.rem(number, visits) < reshapings
+    due = screening.due_windows(
+        rules,
+        state,
+        plan.scanner,
+        data=_overhung(errors + arrays.convolve(state.echoes, state.noise.whitener), taps, plan.width),
+        precisions=plan.medium.roots**2,
+        urgent=arrays.pad(manner.anneals & (state.events.kind != Kind.NONE), plan.width, 0),
+        first=first,
+        windows=windows,
+        seed=seed,
+    )
 
-        def move(now: _Progress) -> _Progress:
-            draws = streams.draws(seed, _FIRST_MOVE + number, (window.COLUMNS + _LANES,), errors.dtype)
-            return _move(rules, problem, state, plan, manner, now, start, reshapes, *draws)
+    # A kernel of its own, since newer XLA drops the mark from the loop over a long trace's arrays.
+    @single_kernel
+    def moved(number: Array, view: _View, part: _Part) -> _Part:
+        def turn(count: Array, part: _Part) -> _Part:
+            reshapes = count < reshapings
 
-        # A reshaping needs an event, and leaves one, so it can skip an empty window.
-        occupied = jnp.any(arrays.cut(now.events.kind, start + plan.reach, plan.width) != Kind.NONE)
-        now = arrays.when(~reshapes | occupied, move, now)
-        leaves = (lax.rem(number + 1, visits) == 0) & (state.shapes.decay > 0)
-        return arrays.when(leaves, lambda now: _moved_on(plan, now, start + plan.samples - 1, active), now)
+            def move(part: _Part) -> _Part:
+                step = _FIRST_MOVE + number * visits + count
+                draws = streams.draws(seed, step, (window.COLUMNS + window.LANES,), errors.dtype)
+                return _move(rules, problem, state, plan, manner, view, part, reshapes, *draws)
+
+            # A reshaping needs an event, and leaves one, so it can skip an empty window.
+            occupied = jnp.any(part.events.kind[plan.reach :][: plan.width] != Kind.NONE)
+            return arrays.when(~reshapes | occupied, move, part)
+
+        workspace = regression.workspace(plan.samples, window.COLUMNS, errors.dtype)
+        return lax.fori_loop(jnp.int32(0), visits, turn, part._replace(workspace=workspace))._replace(workspace=None)
+
+    def visit(index: Array, now: _Progress) -> _Progress:
+        def leave(passed: Array, now: _Progress) -> _Progress:
+            return _moved_on(plan, now, first + passed * active + plan.samples - 1, active)
+
+        number = arrays.at(due.places, index)
+        view = _view(plan, first + number * active)
+        now = _with_part(now, view, moved(number, view, _part_of(plan, now, view)))
+        following = jnp.where(index + 1 < due.length, arrays.at(due.places, index + 1), windows)
+        return lax.fori_loop(number, jnp.where(state.shapes.decay > 0, following, number), leave, now)
 
     lead = plan.width + plan.reach
     start = _Progress(
@@ -101,9 +151,8 @@ def sweep(
         counts=state.counts,
         residual=plan.medium.roots * _overhung(errors, taps, plan.width),
         far_change=jnp.zeros((), errors.dtype),
-        workspace=regression.workspace(plan.samples, window.COLUMNS, errors.dtype),
     )
-    end = lax.fori_loop(jnp.int32(0), windows * visits, visit, start)
+    end = lax.fori_loop(jnp.int32(0), due.length, visit, start)
     first_sample = plan.width + taps - 1 + echoes.margin(taps)
     errors = arrays.divide(end.residual, plan.medium.roots)[first_sample:][: len(errors)]
     return Swept(end.events._replace(kind=end.events.kind[lead:][:sites]), end.counts, errors)
@@ -121,11 +170,46 @@ def stride_of(state: State) -> Array:
 
 
 def _most_stride(taps: int) -> int:
-    return min(-(-taps // _TAPS_A_STRIDE), _MOST_STRIDE)
+    return max(taps // _TAPS_A_STRIDE, 1)
 
 
 def _overhung(samples: Array, taps: int, width: int) -> Array:
-    return arrays.pad(echoes.by_span(samples, taps, MOST_ORDER), width, 2 * width + _LANES)
+    return arrays.pad(echoes.by_span(samples, taps, MOST_ORDER), width, 2 * width + window.LANES)
+
+
+def _view(plan: _Plan, start: Array) -> _View:
+    medium = window.cut(plan.medium, start)
+    sites = len(plan.possible) - 2 * plan.width
+    rows = jnp.clip(start - plan.width, 0, max(sites - plan.width, 0))
+    return _View(
+        start=start,
+        rows=rows,
+        first_site=start - plan.width - rows,
+        medium=medium,
+        possible=arrays.cut(plan.possible, start, plan.width),
+        far_residual=arrays.divide(arrays.at(plan.far_pulls, start + plan.samples - 1), medium.roots[-1]),
+    )
+
+
+def _part_of(plan: _Plan, now: _Progress, view: _View) -> _Part:
+    marks = now.events._replace(kind=None)
+    events = jax.tree.map(lambda field: arrays.cut(field, view.rows, min(plan.width, len(field))), marks)
+    far = view.far_residual + view.medium.roots[-1] * now.far_change
+    return _Part(
+        events=events._replace(kind=arrays.cut(now.events.kind, view.start, plan.width + 2 * plan.reach)),
+        counts=now.counts,
+        residual=arrays.put(arrays.cut(now.residual, view.start, plan.samples), plan.samples - 1, far),
+    )
+
+
+def _with_part(now: _Progress, view: _View, part: _Part) -> _Progress:
+    starts = Event(kind=view.start, delay=view.rows, stretch=view.rows, size=view.rows, coefficients=view.rows)
+    return _Progress(
+        events=jax.tree.map(arrays.paste, now.events, starts, part.events),
+        counts=part.counts,
+        residual=arrays.paste(now.residual, view.start, part.residual[:-1]),
+        far_change=arrays.divide(part.residual[-1] - view.far_residual, view.medium.roots[-1]),
+    )
 
 
 def _moved_on(plan: _Plan, now: _Progress, last: Array, step: Array) -> _Progress:
@@ -142,8 +226,8 @@ def _plan(rules: Rules, problem: Problem, state: State, errors: Array, reluctanc
     taps = len(state.wavelet)
     width = (CELLS + 1) * _most_stride(taps)
     reach = population.reach(rules, taps, len(problem.possible))
-    samples = -(-(width + echoes.span(taps) + MOST_ORDER) // _LANES) * _LANES
-    medium = window.medium_of(state, samples, overhang=(width, 2 * width + _LANES))
+    samples = width + window.support(taps)
+    medium = window.medium_of(state, samples, overhang=(width, 2 * width + window.LANES))
     pulls = medium.roots**2 * _overhung(errors, taps, width)
     potential = population.pair_potential(rules, state, width + reach + 1, reluctance)
     return _Plan(
@@ -152,7 +236,7 @@ def _plan(rules: Rules, problem: Problem, state: State, errors: Array, reluctanc
         samples=samples,
         medium=medium,
         far_pulls=tails.accumulated(pulls[::-1], state.shapes.decay)[::-1],
-        scanner=_scanner(state, width, samples),
+        scanner=_scanner(medium, stride_of(state)),
         possible=arrays.pad(problem.possible, width, width),
         site_count=problem.site_count,
         potential=potential,
@@ -160,18 +244,14 @@ def _plan(rules: Rules, problem: Problem, state: State, errors: Array, reluctanc
     )
 
 
-def _scanner(state: State, width: int, samples: int) -> Scanner:
-    whitened = noise.whitened_wavelet(state)
-    stride = stride_of(state)
-    lead = width + echoes.margin(len(state.wavelet))
-    padded = arrays.pad(tails.extended(whitened, state.shapes.decay, width + samples - lead - len(whitened)), lead, 0)
-
+def _scanner(medium: Medium, stride: Array) -> Scanner:
     def fill(cell: Array, rows: Array) -> Array:
-        middle = cell * stride + lax.div(stride, jnp.int32(2))
-        return arrays.put(rows, cell, arrays.cut(padded, width - middle, samples))
+        return arrays.put(rows, cell, window.copy_at(medium, cell * stride + lax.div(stride, jnp.int32(2))))
 
-    rows = lax.fori_loop(jnp.int32(0), jnp.int32(CELLS), fill, jnp.zeros((CELLS + 1, samples), whitened.dtype))
-    return Scanner(rows, rows**2, stride)
+    blank = jnp.zeros((CELLS + 1, len(medium.copy) // 2), medium.copy.dtype)
+    rows = lax.fori_loop(jnp.int32(0), jnp.int32(CELLS), fill, blank)
+    columns = single_kernel(jnp.transpose)(rows)
+    return Scanner(columns, columns**2, stride)
 
 
 def _visits(state: State, stride: Array, uniform: Array) -> tuple[Array, Array]:
@@ -193,17 +273,17 @@ def _move(
     state: State,
     plan: _Plan,
     manner: Manner,
-    now: _Progress,
-    start: Array,
+    view: _View,
+    now: _Part,
     reshapes: Array,
     uniform: Array,
     normal: Array,
-) -> _Progress:
-    """One move in the window that starts at this entry of the padded arrays."""
+) -> _Part:
+    """One move in a window."""
     width = plan.width
     reach = plan.reach
     dtype = uniform.dtype
-    kinds = arrays.cut(now.events.kind, start, width + 2 * reach)
+    kinds = now.events.kind
     near = listing(kinds != Kind.NONE)
 
     def count_inside(index: Array, bounds: Array) -> Array:
@@ -215,7 +295,7 @@ def _move(
     indices, filled = window.pick(last - first, uniform[-4:-1], places, reshapes)
     indices = jnp.where(filled, first + indices, -1)
     sites = jnp.where(filled, arrays.take(near.places, jnp.maximum(indices, 0)) - reach, 0)
-    slots = _lifted(now.events, arrays.take(kinds, sites + reach), sites, filled, start - width)
+    slots = _lifted(now.events, arrays.take(kinds, sites + reach), sites, filled, view.first_site)
 
     def repel(index: Array, total: Array) -> Array:
         stays = (index != indices[PLACED]) & (index != indices[RESHAPED])
@@ -228,28 +308,24 @@ def _move(
     log_odds += jnp.log(jnp.where(manner.greedy, 1, plan.scanner.stride * (rest + 1) / (rest + 2)))
     log_odds -= lax.fori_loop(jnp.int32(0), near.length, repel, jnp.zeros(width, dtype))
     setting = moves.Setting(
-        medium=window.cut(plan.medium, start),
+        medium=view.medium,
         scanner=plan.scanner,
         rigid=state.rigid,
         counts=counts,
-        log_odds=jnp.where(arrays.cut(plan.possible, start, width), log_odds, -jnp.inf),
+        log_odds=jnp.where(view.possible, log_odds, -jnp.inf),
         potential=plan.potential,
         places=places,
         reshapes=filled[RESHAPED],
         anneals=manner.anneals,
         greedy=manner.greedy,
     )
-    far_root = setting.medium.roots[-1]
-    far_first = arrays.divide(arrays.at(plan.far_pulls, start + plan.samples - 1), far_root)
-    residual = jnp.append(arrays.cut(now.residual, start, plan.samples - 1), far_first + far_root * now.far_change)
-    outcome = moves.move(rules, setting, slots, residual, now.workspace, moves.dice_of(uniform, normal))
+    outcome = moves.move(rules, setting, slots, now.residual, now.workspace, moves.dice_of(uniform, normal))
 
-    def keep(now: _Progress) -> _Progress:
+    def keep(now: _Part) -> _Part:
         return now._replace(
-            events=_written(now.events, slots, outcome, state.spike_var, start - width, lead=width + reach),
+            events=_written(now.events, slots, outcome, state.spike_var, view.first_site, reach),
             counts=counts + _movable_counts(outcome.slots, dtype),
-            residual=arrays.paste(now.residual, start, outcome.residual[:-1]),
-            far_change=arrays.divide(outcome.residual[-1] - far_first, far_root),
+            residual=outcome.residual,
         )
 
     # A reshaping that finds nothing to reshape does nothing, as it would in an empty window.
@@ -271,23 +347,22 @@ def _movable_counts(slots: Placed, dtype: jnp.dtype) -> Array:
 
 
 def _written(
-    events: Event, old: Placed, outcome: moves.Outcome, spike_var: Array, first_site: Array, lead: int
+    events: Event, old: Placed, outcome: moves.Outcome, spike_var: Array, first_site: Array, reach: int
 ) -> Event:
-    """The events with the old slots' taken out, and the new ones' put in. `events.kind` has `lead` entries in front."""
+    """The events with the old slots' taken out, and the new ones' put in. The kinds start `reach` sites early."""
     kinds = events.kind
     for slot in (PLACED, RESHAPED):
-        # An empty slot clears the padding.
-        place = jnp.where(old.event.kind[slot] != Kind.NONE, lead + first_site + old.site[slot], 0)
-        kinds = arrays.put(kinds, place, Kind.NONE)
+        place = reach + old.site[slot]
+        kinds = arrays.put(kinds, place, arrays.at(kinds, place) * (old.event.kind[slot] == Kind.NONE))
     standardised = arrays.pad(outcome.coefficients, 0, MODES)
 
     def write(index: Array, events: Event) -> Event:
         site, event = window.slot_of(outcome.slots, index)
-        site += first_site
+        row = first_site + site
 
         def put(events: Event) -> Event:
             own = arrays.cut(standardised, arrays.at(outcome.first_columns, index), MODES)
-            places = Event(kind=lead + site, delay=site, stretch=site, size=site, coefficients=site)
+            places = Event(kind=reach + site, delay=row, stretch=row, size=row, coefficients=row)
             return jax.tree.map(
                 arrays.put, events, places, event._replace(coefficients=own * population.deviations(event, spike_var))
             )

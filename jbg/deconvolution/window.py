@@ -4,6 +4,8 @@ Here the samples are whitened and scaled to unit noise. Past their spans all ech
 sample stands for the whole rest of the trace.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +15,13 @@ from jax import Array, lax
 from jbg._numerics import arrays, regression
 from jbg._numerics.regression import Regression
 from jbg.deconvolution import echoes, noise, population, tails
-from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Shapes, State
+from jbg.deconvolution.model import MODES, MOST_ORDER, WAVELET_MODE, Event, Kind, Shapes, State
 
 # A move lifts events into slots. It may move, make or remove the one in the first, and reshape the one in the
 # second. The rest are neighbours, whose coefficients are drawn with theirs.
 PLACED, RESHAPED, FIRST_NEIGHBOUR = range(3)
 SLOTS = 8
+LANES = 8  # Vectors of a multiple of this length leave a CPU no remainder to loop over.
 COLUMNS = 3 * MODES  # The neighbours share as many as one loose event has.
 
 
@@ -29,6 +32,7 @@ class Medium(NamedTuple):
         roots: The root of each innovation's precision, padded so that site k's span starts at entry k.
         far_roots: The same for a last sample: the norm of a decay that is 1 there.
         fading: In a window, zeros for each of its samples, and then the decay's powers.
+        copy: The same zeros, and then the whitened wavelet of an event on the grid at the first site.
     """
 
     shapes: Shapes
@@ -38,6 +42,7 @@ class Medium(NamedTuple):
     roots: Array
     far_roots: Any
     fading: Any
+    copy: Array
 
 
 class Placed(NamedTuple):
@@ -52,6 +57,7 @@ def medium_of(state: State, samples: int, overhang: tuple[int, int] = (0, 0)) ->
     decay = state.shapes.decay
     precisions = echoes.by_span(state.noise.weights / noise.heated_variance(state), len(state.wavelet), MOST_ORDER)
     precisions = arrays.pad(precisions, *overhang)
+    wavelet = arrays.pad(noise.whitened_wavelet(state), echoes.margin(len(state.wavelet)), 0)
     return Medium(
         shapes=state.shapes,
         whitener=state.noise.whitener,
@@ -60,6 +66,7 @@ def medium_of(state: State, samples: int, overhang: tuple[int, int] = (0, 0)) ->
         roots=jnp.sqrt(precisions),
         far_roots=jnp.sqrt(tails.accumulated(precisions[::-1], decay**2)[::-1]),
         fading=arrays.pad(tails.powers(decay, samples), samples, 0),
+        copy=arrays.pad(tails.extended(wavelet, decay, samples - len(wavelet)), samples, 0),
     )
 
 
@@ -78,21 +85,50 @@ def with_slot(slots: Placed, index: Array | int, placed: Placed) -> Placed:
     return jax.tree.map(lambda field, entry: arrays.put(field, index, entry), slots, placed)
 
 
+def support(taps: int) -> int:
+    """The samples that a whitened echo takes to become a plain decay, in whole vectors."""
+    return -(-(echoes.span(taps) + MOST_ORDER) // LANES) * LANES
+
+
+def extra(medium: Medium) -> tuple[int, int]:
+    """The samples before and after an echo's span that `whitened` takes."""
+    taps = echoes.taps_of(medium.shapes)
+    return MOST_ORDER, support(taps) - echoes.span(taps)
+
+
 def whitened(medium: Medium, site: Array, shape: Array) -> Array:
-    """What a shape over a site's span adds to a window's scaled innovations."""
+    """What a shape over a site's span, and its `extra` samples, adds to a window's scaled innovations."""
     samples = len(medium.roots)
-    filtered = noise.whiten(jnp.append(shape, shape[-1] * medium.fading[samples:][:MOST_ORDER]), medium.whitener)
+    filtered = arrays.convolve(shape, medium.whitener)
     tail = filtered[-1] * arrays.cut(medium.fading, samples - len(filtered) - site, samples)
     return medium.roots * arrays.paste(tail, site, filtered)
 
 
-def add_event(medium: Medium, fit: Regression, placed: Placed) -> Regression:
-    """The regression with a column for each of an event's modes."""
+def copy_at(medium: Medium, site: Array) -> Array:
+    """The whitened wavelet over a window's samples, for an event on the grid at this site."""
+    samples = len(medium.copy) // 2
+    return arrays.cut(medium.copy, samples - site, samples)
+
+
+def _echo(medium: Medium, placed: Placed, amplitude: Array | int, shape: Callable[[], Array]) -> Array:
+    """`whitened` for the shape; or for an event on the grid, which needs no tables, this multiple of the wavelet."""
+    return lax.cond(
+        placed.event.kind == Kind.ON_GRID,
+        lambda: amplitude * medium.roots * copy_at(medium, placed.site),
+        lambda: whitened(medium, placed.site, shape()),
+    )
+
+
+def add_event(medium: Medium, fit: Regression, placed: Placed, lifts: Array | None = None) -> Regression:
+    """The regression with a column for each of an event's modes. If it `lifts`, the echo goes back into the data."""
     deviations = population.deviations(placed.event, medium.spike_var)
 
     def add_mode(index: Array, fit: Regression) -> Regression:
-        shape = arrays.at(deviations, index) * echoes.mode(medium.shapes, placed.event, index)
-        return regression.add(fit, whitened(medium, placed.site, shape))
+        deviation = arrays.at(deviations, index)
+        shape = partial(echoes.mode, medium.shapes, placed.event, index, extra(medium))
+        column = deviation * _echo(medium, placed, 1, shape)
+        coefficient = arrays.at(placed.event.coefficients, index)
+        return regression.add(fit, column, None if lifts is None else jnp.where(lifts, coefficient / deviation, 0))
 
     return lax.fori_loop(jnp.int32(0), echoes.mode_count(placed.event.kind), add_mode, fit)
 
@@ -131,14 +167,16 @@ def slots_in_use(slots: Placed) -> Array:
 
 
 def lift(medium: Medium, slots: Placed, residual: Array) -> Array:
-    """The residual with the slots' echoes put back into it."""
+    """The residual with the placed and the reshaped echo put back into it."""
 
     def restore(index: Array, residual: Array) -> Array:
-        site, event = slot_of(slots, index)
+        placed = slot_of(slots, index)
+        event = placed.event
 
         def add_echo(residual: Array) -> Array:
-            return residual + whitened(medium, site, echoes.echo(medium.shapes, event))
+            shape = partial(echoes.echo, medium.shapes, event, extra(medium))
+            return residual + _echo(medium, placed, event.coefficients[WAVELET_MODE], shape)
 
         return arrays.when(event.kind != Kind.NONE, add_echo, residual)
 
-    return lax.fori_loop(jnp.int32(0), slots_in_use(slots), restore, residual)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(FIRST_NEIGHBOUR), restore, residual)

@@ -19,12 +19,12 @@ from tests.deconvolution import prior
 pytestmark = pytest.mark.inner
 
 SHORT = np.array([1.0, 0.8, 0.3, -0.2])
-SMOOTH = np.exp(-(((np.arange(50) - 25) / 7) ** 2))  # Its cells hold two sites.
+SMOOTH = np.exp(-(((np.arange(64) - 32) / 7) ** 2))  # Its cells hold two sites.
 WHITENER = np.r_[1, -0.4, 0.1, np.zeros(MOST_ORDER - 2)]
 NO = jnp.array(False)
 
 
-def setting(wavelet, rigid, sites, spike_var):
+def setting(wavelet, rigid, sites, spike_var, rate=0.05):
     """Two overlapping echoes in coloured noise of uneven level, and a gap. Only `sites` may have events."""
     wavelet, rng = wavelet / np.linalg.norm(wavelet), np.random.default_rng(0)
     length = len(wavelet) + 10
@@ -37,7 +37,8 @@ def setting(wavelet, rigid, sites, spike_var):
     problem = problem._replace(
         possible=jnp.isin(jnp.arange(len(signal)), jnp.array(sites)), site_count=jnp.array(float(len(sites)))
     )
-    state = prior.blank_state(problem, wavelet, rigid, weights=seen * rng.uniform(0.5, 2, length), repulsion=0.5)
+    weights = seen * rng.uniform(0.5, 2, length)
+    state = prior.blank_state(problem, wavelet, rigid, weights=weights, repulsion=0.5, rate=rate)
     state = state._replace(
         spike_var=jnp.array(spike_var),
         noise=state.noise._replace(whitener=jnp.array(WHITENER), variance=jnp.array(0.09)),
@@ -99,18 +100,18 @@ def regress(columns, data):
 
 
 @pytest.mark.parametrize(
-    ("move", "rules", "wavelet", "sites"),
+    ("move", "rules", "wavelet", "sites", "rate"),
     [
-        (on_grid, Rules(), SHORT, range(1, 9)),
-        (general, Rules(), SHORT, range(1, 9)),
-        (general, Rules(min_distance=3), SHORT, range(1, 9)),
-        (general, Rules(), SMOOTH, range(48, 56)),
-        (general, Rules(positive=True), SHORT, range(3, 8)),
+        (on_grid, Rules(), SHORT, range(1, 9), 0.05),
+        (general, Rules(), SHORT, range(1, 9), 1e-7),  # The screening then passes over most visits.
+        (general, Rules(min_distance=3), SHORT, range(1, 9), 0.05),
+        (general, Rules(), SMOOTH, range(62, 70), 0.05),
+        (general, Rules(positive=True), SHORT, range(3, 8), 0.05),
     ],
     ids=["window sampler", "general", "apart", "two sites a cell", "positive"],
 )
-def test_rigid_moves_equal_enumeration(x64, move, rules, wavelet, sites):
-    problem, state = setting(wavelet, True, list(sites), spike_var=1.0)
+def test_rigid_moves_equal_enumeration(x64, move, rules, wavelet, sites, rate):
+    problem, state = setting(wavelet, True, list(sites), spike_var=1.0, rate=rate)
     assert sweep.stride_of(state) == (2 if wavelet is SMOOTH else 1)
     data = scaled(state, np.r_[np.zeros(MOST_ORDER), problem.trace[0]])
     design = oracles.design(np.asarray(state.wavelet), len(data) + MOST_ORDER).T[MOST_ORDER:]

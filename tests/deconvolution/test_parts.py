@@ -206,15 +206,17 @@ def test_a_sample_on_a_rail_is_drawn_from_its_normal_beyond_the_rail(x64, score)
 def test_a_tail_is_a_long_wavelet_to_the_echoes_the_windows_and_the_sweep(x64):
     rng, decay, whitener = np.random.default_rng(0), 0.98, [1, -0.5]
     taps = np.array([0.0, 0.4, 0.6, 0.5, 0.48]) / np.linalg.norm([0.4, 0.6, 0.5, 0.48])
-    design = oracles.design(np.r_[taps, taps[-1] * decay ** np.arange(1, 300)], 300)[:, -304:]
-    trace = design[:, [20, 90, 200]] @ [1.0, 2.0, -1.5] + 0.2 * rng.normal(size=300)
-    seen = 1.0 * (rng.random(300) > 0.05)
+    design = oracles.design(np.r_[taps, taps[-1] * decay ** np.arange(1, 900)], 900)[:, -904:]
+    # The sweep passes over most windows between the last two.
+    trace = design[:, [20, 90, 800]] @ [1.0, 2.0, -1.5] + 0.2 * rng.normal(size=900)
+    seen = 1.0 * (rng.random(900) > 0.05)
     placed = {20: event(Kind.ON_GRID, coefficients=[0.7])}
     problem, state = fitted(trace, taps, placed, True, whitener, seen=seen, decay=decay)
     np.testing.assert_allclose(state.echoes[MOST_ORDER:], 0.7 * design[:, 20], atol=1e-9)
 
     medium = window.cut(window.medium_of(state, 48), 18)
-    column = window.whitened(medium, 2, echoes.mode(state.shapes, placed[20], model.WAVELET_MODE))
+    column = window.whitened(medium, 2, echoes.mode(state.shapes, placed[20], model.WAVELET_MODE, window.extra(medium)))
+    np.testing.assert_allclose(medium.roots * window.copy_at(medium, 2), column, atol=1e-9)
     assert column @ column == pytest.approx(seen @ signal.lfilter(whitener, 1, design[:, 20]) ** 2 / 0.04)
 
     @jax.jit
