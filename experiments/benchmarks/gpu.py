@@ -47,7 +47,7 @@ SIZES = {
 
 
 def _lowered(job: Job, device: Any) -> jax.stages.Lowered:
-    where = jax.sharding.SingleDeviceSharding(device)
+    where = jax.sharding.make_single_device_sharding(device)
     keys = jax.ShapeDtypeStruct((len(job.data[0]),), jax.random.key(0).dtype, sharding=where)
     data = (jax.ShapeDtypeStruct(array.shape, np.float32, sharding=where) for array in job.data)
     with mock.patch("jax.default_backend", lambda: "gpu"):

@@ -270,6 +270,9 @@ def _in_chunks(run_chunk: Kernel, width: int, args: Any) -> Any:
     size = _batch_size(args)
     if 0 < size <= width:
         return run_chunk(*args)
+    count = -(-size // width)
+    if size and not on_cpu():  # There chunks are few and wide, so an overlap would be much of the work.
+        width = -(-size // count)
     run_chunk = jax.jit(run_chunk)  # traced once, for the shapes and for the loop
     like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((width, *leaf.shape[1:]), leaf.dtype), args)
     out = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype), run_chunk.eval_shape(*like))
@@ -280,4 +283,4 @@ def _in_chunks(run_chunk: Kernel, width: int, args: Any) -> Any:
         chunk = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, width), args)
         return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), out, run_chunk(*chunk))
 
-    return lax.fori_loop(0, -(-size // width), fill, out) if size else out
+    return lax.fori_loop(0, count, fill, out) if size else out

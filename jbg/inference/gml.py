@@ -129,7 +129,7 @@ def _climb(observed: Observed, spikes: Array, params: Params) -> Array:
 
     def flipped(_: Array, spikes: Array) -> Array:
         return batching.broadcast_call(
-            batching.lanes(sweeps.best_flips, 1),
+            batching.lanes(sweeps.best_flips, sweeps.chunk_width("collapsed", trace, len(wavelet))),
             spikes=(spikes, 1),
             observed=(observed, problem.OBSERVED_RANKS),
             params=with_ranks(params),
