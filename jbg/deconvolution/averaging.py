@@ -11,7 +11,7 @@ from jax import Array, lax
 from jbg._backend import streams
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
-from jbg.deconvolution import caution, chain, density, schedule, sweep
+from jbg.deconvolution import caution, chain, density, planning, schedule
 from jbg.deconvolution.chain import Wavelet
 from jbg.deconvolution.learning import Learned
 from jbg.deconvolution.model import Problem, Rules, State
@@ -148,7 +148,7 @@ def _stage(row: Row, best: _Pilot, learned: Learned, effort: Array) -> Stage:
 def _slowness(best: _Pilot) -> Array:
     """How many times more steps it takes to follow neighbours that slide together from cell to cell."""
     state = best.state
-    smoothness = jnp.cos(state.shapes.geometry.frequency * sweep.stride_of(state))
+    smoothness = jnp.cos(state.shapes.geometry.frequency * planning.stride_of(state))
     lonely = (state.listed.length > 0) & (density.followers(state) == 0)
     return jnp.where(lonely, 1, 1 + _SMOOTH_EFFORT * smoothness**4)
 

@@ -20,6 +20,7 @@ from jbg.deconvolution import (
     levels,
     model,
     noise,
+    planning,
     population,
     repairs,
     sweep,
@@ -288,7 +289,7 @@ def _update_events(
 ) -> tuple[State, Array]:
     """The state with new events and sizes, but not yet their echoes; and the innovations that they leave."""
     greedy = control.phase == Phase.CLIMB
-    manner = sweep.Manner(anneals=control.phase != Phase.SAMPLE, greedy=greedy, reluctance=control.reluctance)
+    manner = planning.Manner(anneals=control.phase != Phase.SAMPLE, greedy=greedy, reluctance=control.reluctance)
 
     def general(_: Swept) -> Swept:
         return single_kernel(partial(sweep.sweep, rules))(problem, state, errors, seed, dice.sweep, manner)
@@ -313,4 +314,4 @@ def _update_events(
 
 
 def _is_plain(state: State) -> Array:
-    return state.rigid & (sweep.stride_of(state) == 1) & (state.shapes.decay == 0) & grid.resolves(state)
+    return state.rigid & (planning.stride_of(state) == 1) & (state.shapes.decay == 0) & grid.resolves(state)

@@ -10,7 +10,7 @@ from jax import lax
 from scipy import special
 
 from jbg._backend import streams
-from jbg.deconvolution import echoes, grid, model, noise, sweep
+from jbg.deconvolution import echoes, grid, model, noise, planning, sweep
 from jbg.deconvolution.model import MOST_ORDER, Event, Kind, Rules
 from tests import oracles
 from tests.conftest import quick_jit
@@ -65,7 +65,7 @@ def chains(problem, state, move, record, count=24, sweeps=1000):
 
 
 def general(rules, problem):
-    manner = sweep.Manner(anneals=NO, greedy=NO, reluctance=0.0)
+    manner = planning.Manner(anneals=NO, greedy=NO, reluctance=0.0)
     return lambda state, errors, seed, uniform, _: sweep.sweep(
         rules, problem, state, errors, seed, uniform[0, :3], manner
     )
@@ -112,7 +112,7 @@ def regress(columns, data):
 )
 def test_rigid_moves_equal_enumeration(x64, move, rules, wavelet, sites, rate):
     problem, state = setting(wavelet, True, list(sites), spike_var=1.0, rate=rate)
-    assert sweep.stride_of(state) == (2 if wavelet is SMOOTH else 1)
+    assert planning.stride_of(state) == (2 if wavelet is SMOOTH else 1)
     data = scaled(state, np.r_[np.zeros(MOST_ORDER), problem.trace[0]])
     design = oracles.design(np.asarray(state.wavelet), len(data) + MOST_ORDER).T[MOST_ORDER:]
     rng, logs, moments = np.random.default_rng(1), [], []

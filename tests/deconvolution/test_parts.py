@@ -17,6 +17,7 @@ from jbg.deconvolution import (
     levels,
     model,
     noise,
+    planning,
     population,
     repairs,
     sweep,
@@ -221,7 +222,7 @@ def test_a_tail_is_a_long_wavelet_to_the_echoes_the_windows_and_the_sweep(x64):
 
     @jax.jit
     def climb(state, seed):
-        manner = sweep.Manner(anneals=YES, greedy=YES, reluctance=0.0)
+        manner = planning.Manner(anneals=YES, greedy=YES, reluctance=0.0)
         swept = sweep.sweep(Rules(), problem, state, noise.innovations(problem, state), seed, evenly(3), manner)
         return prior.completed(problem, state._replace(events=swept.events)), swept.errors
 
