@@ -25,13 +25,16 @@ def read(path: Path, layout: Layout) -> Recording:
     lines, encoding = cells.head_of(path)
     delimiter = cells.delimiter_of(lines)
     opened: Callable[[], Any] = partial(path.open, encoding=encoding, errors="replace")
+    # Given the path, pandas parses a large file on every core.
+    parsed = partial(pd.read_csv, path.absolute(), encoding=encoding, encoding_errors="replace", compression=None)
     if layout.traces_in == "rows":
         with opened() as file:
             rows = [row for line in file if sum(map(bool, row := cells.split(line, delimiter))) > 3]
         lines, delimiter = ["\t".join(column) for column in itertools.zip_longest(*rows, fillvalue="")], "\t"
         opened = partial(io.StringIO, "\n".join(lines))
+        parsed = partial(pd.read_csv, opened())
     block = block_of(lines[: cells.MOST_LINES], delimiter, layout.header)
-    frame = _frame(opened, lines[: cells.MOST_LINES], delimiter, block)
+    frame = _frame(opened, parsed, lines[: cells.MOST_LINES], delimiter, block)
     timed = any(axes.TIME_NAME.search(line) for line in lines[: block.start])
     title, axis, traces = columns.divided(frame, block, layout, timed)
     labelled = block.kinds[0] == "w" or (not block.names[-1] and len(frame) < 32)
@@ -50,13 +53,14 @@ def read(path: Path, layout: Layout) -> Recording:
     return recording
 
 
-def _frame(opened: Callable[[], Any], head: list[str], delimiter: str, block: Block) -> pd.DataFrame:
+def _frame(
+    opened: Callable[[], Any], parsed: Callable[..., pd.DataFrame], head: list[str], delimiter: str, block: Block
+) -> pd.DataFrame:
     """The block's columns of numbers as floats and of times as text. The index is each row's line, from 0."""
     mark = cells.decimal_mark(head, block.start, delimiter)
-    with opened() as file, warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+    with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
         warnings.simplefilter("error", pd.errors.ParserWarning)
-        frame = pd.read_csv(
-            file,
+        frame = parsed(
             sep=r"\s+" if delimiter == " " else delimiter,
             names=range(len(block.kinds)),
             index_col=False,
