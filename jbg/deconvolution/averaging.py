@@ -149,7 +149,7 @@ def _slowness(best: _Pilot) -> Array:
     """How many times more steps it takes to follow neighbours that slide together from cell to cell."""
     state = best.state
     smoothness = jnp.cos(state.shapes.geometry.frequency * planning.stride_of(state))
-    lonely = (state.listed.length > 0) & (density.followers(state) == 0)
+    lonely = (state.listed.length > 0) & ~density.has_overlaps(state)
     return jnp.where(lonely, 1, 1 + _SMOOTH_EFFORT * smoothness**4)
 
 

@@ -111,21 +111,20 @@ def chance_spread(event_count: Array) -> Array:
     return SAME_EVIDENCE * jnp.sqrt(1.0 + event_count)
 
 
-def followers(state: State) -> Array:
-    """How many events closely follow another."""
-    gaps, listed = _gaps(state)
-    return jnp.sum(listed & (gaps <= _group_reach(state)), dtype=gaps.dtype)
-
-
-def _group_reach(state: State) -> Array:
-    return jnp.floor(model.GROUP_DURATIONS * state.shapes.geometry.duration)
-
-
-def _plausible_followers(state: State) -> Array:
-    """The most that a Poisson process could well have."""
+def _has_groups(state: State) -> Array:
+    """Whether more events closely follow another than a Poisson process could well have."""
     count = jnp.sum(state.counts)
-    chance = -jnp.expm1(-_group_reach(state) * count / jnp.sum(noise.counted(state)))
-    return count * chance + _GROUPING_SCORE * jnp.sqrt(1 + count * chance * (1 - chance))
+    reach = jnp.floor(model.GROUP_DURATIONS * state.shapes.geometry.duration)
+    gaps, listed = _gaps(state)
+    chance = -jnp.expm1(-reach * count / jnp.sum(noise.counted(state)))
+    plausible = count * chance + _GROUPING_SCORE * jnp.sqrt(1 + count * chance * (1 - chance))
+    return jnp.sum(listed & (gaps <= reach), dtype=count.dtype) > plausible
+
+
+def has_overlaps(state: State) -> Array:
+    """Whether any echo starts before the one before it has ended."""
+    gaps, listed = _gaps(state)
+    return jnp.any(listed & ((gaps < len(state.wavelet)) | (state.shapes.decay**gaps > model.FADED)))
 
 
 def is_strained(problem: Problem, state: State) -> Array:
@@ -134,7 +133,7 @@ def is_strained(problem: Problem, state: State) -> Array:
     Rigid events that do so have not shown that free ones would do no better.
     """
     faulty = jnp.any(state.repairs.wild & ~problem.suspect) | (state.tuning.regime_cost > 0)
-    return faulty | (followers(state) > _plausible_followers(state))
+    return faulty | _has_groups(state)
 
 
 def _gaps(state: State) -> tuple[Array, Array]:

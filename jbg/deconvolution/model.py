@@ -48,6 +48,7 @@ CORE_TURN = 1.5
 # Within this many of the cloud's spacings they repel each other, as far as the echoes depart from the wavelet.
 CROWDING_SPACINGS = 10
 GROUP_DURATIONS = 3.5  # Events are a group within this many of the wavelet's root-mean-square durations.
+FADED = 0.02  # A decay is over when this share of it is left.
 STRETCH_SCALE = 0.2  # of a Laplace prior on the logarithm of the stretch
 MOST_STRETCH = 1.0  # in that logarithm; wider echoes would not fit their span
 

@@ -25,6 +25,7 @@ class Setting(NamedTuple):
     """What a move is given, besides the events that it lifts. Sites count from the window's first.
 
     Attributes:
+        energies: Those of the scanner's echoes, at unit noise.
         counts: The whole trace's number of each kind, without the placed and the reshaped event.
         log_odds: For each site, the prior of the placed event being in that cell over its not being there at all,
             beside the events that stay.
@@ -36,6 +37,7 @@ class Setting(NamedTuple):
 
     medium: Medium
     scanner: Scanner
+    energies: Array
     rigid: Array
     counts: Array
     log_odds: Array
@@ -115,9 +117,8 @@ def move(rules: Rules, setting: Setting, slots: Placed, residual: Array, workspa
     def place(now: _Pass, fit: Regression) -> _Placing:
         log_odds = _log_cell_odds(setting, within_cell, window.slot_of(now.slots, RESHAPED), event.kind)
         variance = population.deviations(event, setting.medium.spike_var)[model.WAVELET_MODE] ** 2
-        chances = proposals.scan(
-            rules, setting.rigid, setting.medium, setting.scanner, fit, variance, log_odds, setting.greedy
-        )
+        scanning = setting.medium, setting.scanner, setting.energies
+        chances = proposals.scan(rules, setting.rigid, *scanning, fit, variance, log_odds, setting.greedy)
         cell = jnp.where(aims & exists, NOWHERE, arrays.choose(chances, dice.cell))
         both = jnp.stack([cell, old_cell])
         new, old = arrays.take(log_odds, both) - jnp.where(

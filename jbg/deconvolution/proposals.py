@@ -87,6 +87,7 @@ def scan(
     rigid: Array,
     medium: Medium,
     scanner: Scanner,
+    energies: Array,
     fit: Regression,
     variance: Array,
     log_odds: Array,
@@ -94,7 +95,8 @@ def scan(
 ) -> Array:
     """The chance of proposing each cell, and last of none: the posterior of one more rigid event, given the fit.
 
-    `variance` is the event's, and `log_odds` has its prior for each cell.
+    `energies` are those of the scanner's echoes in this window. `variance` is the event's, and `log_odds` has its prior
+    for each cell.
     """
     samples = len(medium.roots)
 
@@ -104,7 +106,7 @@ def scan(
     def unexplained(index: Array, energy: Array) -> Array:
         return energy - matches(arrays.at(fit.basis, index)) ** 2
 
-    energy = lax.fori_loop(jnp.int32(0), fit.columns, unexplained, arrays.matmul(medium.roots**2, scanner.squares))
+    energy = lax.fori_loop(jnp.int32(0), fit.columns, unexplained, energies)
     gain, score, spread = lone_event(matches(fit.residual), energy, variance)
     gain += log_odds
     # Nearly the posterior mean of the amplitude's size. One that is clearly of the wrong sign gets no credit.

@@ -15,7 +15,6 @@ _HOT_MARGIN = (
 _RAIL_DOUBT = 1e-3  # the variance of a value past a rail, as a share of the largest square
 _LONG_RUN = 4  # suspects among five samples
 _CLEAR = 0.5  # An innovation with less weight than this owes more to a gap than to the noise.
-_FADED = 0.02  # what may be left of a decay from one knot of the baseline to the next
 _HIDING_GAIN = 0.3  # A whitener that passes less of a constant can hide a jump from the baseline.
 
 
@@ -28,7 +27,7 @@ def with_jumps(problem: Problem, state: State, wanted: Array) -> Tuning:
 
     moves = (state.baseline.drift > 0) | (jnp.sum(state.noise.whitener) < _HIDING_GAIN) | (state.tuning.jump_cost > 0)
     # A slow decay starts as a jump does, and is the likelier reading of one.
-    distinct = state.shapes.decay ** baseline.block_length(len(state.wavelet)) < _FADED
+    distinct = state.shapes.decay ** baseline.block_length(len(state.wavelet)) < model.FADED
     return arrays.when(wanted & moves & distinct, choose, state.tuning)
 
 

@@ -41,6 +41,7 @@ class View(NamedTuple):
     rows: Array
     first_site: Array
     medium: Medium
+    energies: Array
     possible: Array
     far_residual: Array
 
@@ -54,6 +55,7 @@ def view_of(plan: Plan, start: Array) -> View:
         rows=rows,
         first_site=start - plan.width - rows,
         medium=medium,
+        energies=arrays.matmul(medium.roots**2, plan.scanner.squares),
         possible=arrays.cut(plan.possible, start, plan.width),
         far_residual=arrays.divide(arrays.at(plan.far_pulls, start + plan.samples - 1), medium.roots[-1]),
     )
@@ -123,6 +125,7 @@ def _move(
     setting = moves.Setting(
         medium=view.medium,
         scanner=plan.scanner,
+        energies=view.energies,
         rigid=state.rigid,
         counts=counts,
         log_odds=jnp.where(view.possible, log_odds, -jnp.inf),
