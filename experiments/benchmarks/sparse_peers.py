@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import convolution_matrix
 
-_MCP_THRESHOLDS = np.geomspace(1, 0.008, 14)
-_MCP_CONCAVITIES = (10, 30, 100, 300)
+_MCP_THRESHOLDS = np.geomspace(0.7, 0.01, 9)
+_MCP_CONCAVITIES = (1e6, 300, 100, 30, 10, 3)  # The first is as good as the Lasso.
 
 
 def in_parallel(solve: Callable, items: Iterable, *args: Any) -> list:
@@ -32,7 +32,7 @@ def lasso_cv(trace: np.ndarray, wavelet: np.ndarray) -> np.ndarray:
 
 
 def mcp_path(problem: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    """A trace's signal under its wavelet for each of a grid of penalties. Each fit starts from the one before."""
+    """A trace's signal under its wavelet for a grid of penalties. Each fit starts from a less concave one."""
     from skglm import MCPRegression
 
     trace, wavelet = problem
@@ -40,10 +40,10 @@ def mcp_path(problem: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
     columns = np.asfortranarray(design(wavelet, n)) * np.sqrt(n) / np.linalg.norm(wavelet)
     signals = []
     with warnings.catch_warnings(action="ignore"):
-        for concavity in _MCP_CONCAVITIES:
-            solver = MCPRegression(gamma=concavity, fit_intercept=False, warm_start=True)
-            for threshold in _MCP_THRESHOLDS:
-                signals.append(solver.set_params(alpha=threshold / np.sqrt(n)).fit(columns, trace).coef_[-n:].copy())
+        for threshold in _MCP_THRESHOLDS:
+            solver = MCPRegression(alpha=threshold / np.sqrt(n), fit_intercept=False, warm_start=True, tol=1e-6)
+            for concavity in _MCP_CONCAVITIES:
+                signals.append(solver.set_params(gamma=concavity).fit(columns, trace).coef_[-n:].copy())
     return np.array(signals)
 
 

@@ -16,5 +16,6 @@ def one_run(name: str, size: tuple[int, ...], dtype: str, interfaces: bool) -> l
     jbg.use_all_cores()
     jax.config.update("jax_enable_x64", dtype == "float64")
     rows = timing.measure(JOBS[name][0](*size), dtype, interfaces) if name in JOBS else scaling.MEASURES[name][0](*size)
-    setting = {"job": name, "size": " x ".join(map(str, size)), "dtype": dtype, "jax": jax.__version__}
-    return [setting | row for row in rows]
+    setting = {"job": name, "size": " x ".join(map(str, size)), "dtype": dtype}
+    machine = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+    return [setting | machine | row for row in rows]

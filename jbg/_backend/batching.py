@@ -19,7 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jbg._backend import derivatives
 from jbg._backend.compiling import single_kernel
-from jbg._backend.devices import on_cpu, shard, spreading_mesh
+from jbg._backend.devices import CPU_LANES, on_cpu, shard, spreading_mesh
 from jbg._backend.entry import standard_promotion
 
 Kernel = Callable[..., Any]
@@ -33,14 +33,14 @@ _CPU_BYTES = 1 << 26
 _ACCELERATOR_BYTES = 1 << 29
 _MOST_PADDING_BYTES = 1 << 24  # of copies that would only give every device a share of a few long traces
 _THREEFRY = "threefry2x32"
-_FEWEST_LANES, _VECTORISED_LANES = 12, 32
+_FEWEST_LANES = 12
 
 
 def chunk_width(footprint: int, cpu_width: int) -> int:
     """Replicates a chunk, for a kernel that holds `footprint` numbers for each and likes `cpu_width`."""
     if on_cpu():
         width = min(cpu_width, _CPU_BUDGET // footprint)
-        return width if width >= _VECTORISED_LANES else 1
+        return width if width >= CPU_LANES else 1
     return max(1, _ACCELERATOR_BUDGET // footprint)
 
 
@@ -263,7 +263,7 @@ def _in_whole_chunks(run_chunk: Kernel, width: int, args: Any) -> Any:
     size = _batch_size(args)
     if size < _FEWEST_LANES:
         return _in_chunks(run_chunk, 1, args)
-    return _padded_to(max(size, min(width, _VECTORISED_LANES)), lambda *args: _in_chunks(run_chunk, width, args), args)
+    return _padded_to(max(size, min(width, CPU_LANES)), lambda *args: _in_chunks(run_chunk, width, args), args)
 
 
 def _in_chunks(run_chunk: Kernel, width: int, args: Any) -> Any:

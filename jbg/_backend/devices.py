@@ -9,6 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+VECTOR = 8  # Arrays of a multiple of this length leave a CPU no remainder to loop over.
+CPU_LANES = 32  # XLA unrolls a shorter loop, and then does not vectorise it.
+
 
 def use_all_cores() -> None:
     """Spread batches over every CPU core. Call it once, before JAX's first computation."""

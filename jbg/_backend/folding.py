@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._backend.compiling import single_kernel
-from jbg._backend.devices import on_cpu
+from jbg._backend.devices import CPU_LANES, on_cpu
 
 _DEPTH = 8  # rows combined in registers before they meet the running result
-_LANES = 32
 _MOST_STEPS = 2048  # Longer runs of additions would cost a float32 sum its accuracy.
 
 Combine = Callable[[Array, Array], Array]
@@ -61,7 +60,7 @@ def fold(combine: Combine, term: Callable[..., Any], values: Array, *shared: Arr
 
 def _abreast(values: Array) -> int:
     """How many rows are laid side by side, to fill the vector registers and to shorten the run."""
-    wanted = max(_LANES // values[0].size, len(values) // (_DEPTH * _MOST_STEPS))
+    wanted = max(CPU_LANES // values[0].size, len(values) // (_DEPTH * _MOST_STEPS))
     return 1 << max(min(wanted, len(values) // _DEPTH), 1).bit_length() - 1
 
 

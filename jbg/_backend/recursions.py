@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._backend.compiling import single_kernel
-from jbg._backend.devices import on_cpu
+from jbg._backend.devices import CPU_LANES, on_cpu
 
 Run = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -17,7 +17,6 @@ _UNROLLED_STEPS = 4  # on an accelerator, where a loop's counter and each of its
 # Newer XLA drops the mark from a loop with two independent operations that touch 256 KiB each. One may touch four
 # arrays of this size.
 _LOOP_BYTES = 60_000
-_FEWEST_COUNTED = 32  # A lone trace gets blocks as short as this many do, since its derivatives have no mark.
 _BUSY_NUMBERS = 1 << 22  # An accelerator takes about as long to launch a step as to go through this many.
 _SHORTEST_BLOCK, _FEWEST_PERIODS = 64, 4
 _FEWEST_BLOCKS = 16  # With fewer, the passes would take as long as the plain recursion.
@@ -45,7 +44,8 @@ def in_blocks(run: Run, carry: Any, inputs: Any, period: int, reverse: bool = Fa
     first = jax.tree.leaves(inputs)[0]
     steps = len(first)
     if on_cpu():
-        replicates = max(jax.tree.leaves(carry)[0].shape[-1], _FEWEST_COUNTED)
+        # A lone trace gets blocks as short as a chunk does, since its derivatives have no mark.
+        replicates = max(jax.tree.leaves(carry)[0].shape[-1], CPU_LANES)
         count = -(-steps * replicates * first.dtype.itemsize // _LOOP_BYTES)
         length = -(-steps // count)
         fewest = 2

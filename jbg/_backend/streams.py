@@ -15,10 +15,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jbg._backend.compiling import single_kernel
+from jbg._backend.devices import VECTOR
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _GROUPS = 5  # of four rounds
-_LANES = 8
 Pair = tuple[Array, Array]
 Shapes = dict[str, tuple[int, ...]]
 _PARITY = np.uint32(0x1BD11BDA)
@@ -89,7 +89,7 @@ def named_draws(
     """An independent array of each name and shape, from one call of the generator."""
     size = max(sum(map(math.prod, shapes.values())) for shapes in (uniforms, normals))
     named = {}
-    for shapes, pool in zip((uniforms, normals), draws(seed, step, (size + -size % _LANES,), dtype), strict=True):
+    for shapes, pool in zip((uniforms, normals), draws(seed, step, (size + -size % VECTOR,), dtype), strict=True):
         for name, shape in shapes.items():
             named[name] = pool[: math.prod(shape)].reshape(shape)
             pool = pool[math.prod(shape) :]

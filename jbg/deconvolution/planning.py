@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._backend.compiling import single_kernel
+from jbg._backend.devices import VECTOR
 from jbg._numerics import arrays
 from jbg.deconvolution import echoes, noise, population, tails, window
 from jbg.deconvolution.model import MOST_ORDER, Problem, Rules, State
@@ -50,7 +51,7 @@ def plan_of(rules: Rules, problem: Problem, state: State, errors: Array, manner:
     width = (CELLS + 1) * _most_stride(taps)
     reach = population.reach(rules, taps, len(problem.possible))
     samples = width + window.support(taps)
-    medium = window.medium_of(state, samples, overhang=(width, 2 * width + window.LANES))
+    medium = window.medium_of(state, samples, overhang=(width, 2 * width + VECTOR))
     pulls = medium.roots**2 * overhung(errors, taps, width)
     potential = population.pair_potential(rules, state, width + reach + 1, manner.reluctance)
     stride = stride_of(state)
@@ -88,7 +89,7 @@ def _most_stride(taps: int) -> int:
 
 
 def overhung(samples: Array, taps: int, width: int) -> Array:
-    return arrays.pad(echoes.by_span(samples, taps, MOST_ORDER), width, 2 * width + window.LANES)
+    return arrays.pad(echoes.by_span(samples, taps, MOST_ORDER), width, 2 * width + VECTOR)
 
 
 def _scanner(medium: Medium, stride: Array) -> Scanner:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._backend import streams
+from jbg._backend.devices import VECTOR
 from jbg._backend.listing import listing
 from jbg._numerics import arrays, regression
 from jbg.deconvolution import moves, population, window
@@ -72,7 +73,7 @@ def visit(
 
         def move(part: Part) -> Part:
             step = _FIRST_MOVE + number * plan.turns + count
-            draws = streams.draws(seed, step, (window.COLUMNS + window.LANES,), dtype)
+            draws = streams.draws(seed, step, (window.COLUMNS + VECTOR,), dtype)
             return _move(rules, problem, state, plan, view, part, reshapes, *draws)
 
         # A reshaping needs an event, and leaves one, so it can skip an empty window.

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jbg._backend.devices import VECTOR
 from jbg._numerics import arrays, regression
 from jbg._numerics.regression import Regression
 from jbg.deconvolution import echoes, noise, population, tails
@@ -21,7 +22,6 @@ from jbg.deconvolution.model import MODES, MOST_ORDER, WAVELET_MODE, Event, Kind
 # second. The rest are neighbours, whose coefficients are drawn with theirs.
 PLACED, RESHAPED, FIRST_NEIGHBOUR = range(3)
 SLOTS = 8
-LANES = 8  # Vectors of a multiple of this length leave a CPU no remainder to loop over.
 COLUMNS = 3 * MODES  # The neighbours share as many as one loose event has.
 
 
@@ -87,7 +87,7 @@ def with_slot(slots: Placed, index: Array | int, placed: Placed) -> Placed:
 
 def support(taps: int) -> int:
     """The samples that a whitened echo takes to become a plain decay, in whole vectors."""
-    return -(-(echoes.span(taps) + MOST_ORDER) // LANES) * LANES
+    return -(-(echoes.span(taps) + MOST_ORDER) // VECTOR) * VECTOR
 
 
 def extra(medium: Medium) -> tuple[int, int]:

@@ -12,21 +12,21 @@ from jax import Array, lax
 
 from jbg._backend import batching
 from jbg._backend.compiling import LIBRARY_SIZE, single_kernel, sum_needs_library
-from jbg._backend.devices import on_cpu
+from jbg._backend.devices import CPU_LANES, on_cpu
 from jbg._numerics import arrays
 
-_LANES = 32
 _MOST_LANE_BYTES = 6400  # of one replicate's matrix; past this the lanes no longer fit in the cache
 
 
 def chunk_width(sites: int, taps: int, dtype: np.dtype) -> int:
     """Short wavelets vectorise over replicates, and long ones over their own taps."""
-    return batching.chunk_width(2 * sites * (taps + 4), _LANES if taps**2 * dtype.itemsize <= _MOST_LANE_BYTES else 1)
+    short = taps**2 * dtype.itemsize <= _MOST_LANE_BYTES
+    return batching.chunk_width(2 * sites * (taps + 4), CPU_LANES if short else 1)
 
 
 def gradient_width(sites: int, taps: int) -> int:
     """A gradient keeps every step's matrix, and sums over the lanes' matrices, which a single kernel must hold."""
-    return batching.chunk_width(2 * sites * taps**2, _LANES if taps**2 * _LANES < LIBRARY_SIZE else 1)
+    return batching.chunk_width(2 * sites * taps**2, CPU_LANES if taps**2 * CPU_LANES < LIBRARY_SIZE else 1)
 
 
 def of_taps(wavelet: Array) -> Array:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jbg._backend import batching, folding, streams
 from jbg._backend.compiling import single_kernel
+from jbg._backend.devices import CPU_LANES
 from jbg._backend.elementary import log
 from jbg._numerics import arrays
 from jbg.inference import banded, problem, rings
@@ -125,7 +126,7 @@ SWEEPS = {"collapsed": collapsed, "joint": joint}
 def chunk_width(sampler: str, signal: Array, taps: int) -> int:
     if sampler == "collapsed":
         return rings.chunk_width(signal.shape[-1], taps, signal.dtype)
-    return batching.chunk_width(32 * signal.shape[-1], 32)
+    return batching.chunk_width(32 * signal.shape[-1], CPU_LANES)
 
 
 def _logit(probability: Array) -> Array:
