@@ -287,7 +287,9 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     same_shape = starts.likeness(run.wavelet, search.best.wavelet) > _SAME_SHAPE
     votes = jnp.where(same_shape, search.votes + (start.source != Source.PARENT), jnp.where(taken, 1, search.votes))
     gain = merit - jnp.where(run.rigid & (start.parent == Parent.FREE), search.best.merit, parent.merit)
-    confirmed = jnp.where(gain > tie, 0, search.confirmed + (~now.fresh | (gain > -density.SAME_EVIDENCE)))
+    confirmed = jnp.where(
+        gain > density.SAME_EVIDENCE, 0, search.confirmed + (~now.fresh | (gain > -density.SAME_EVIDENCE))
+    )
     tried = search.tried + 1
     exhausted = (tried >= effort * now.laps * now.starts) | (confirmed >= effort * now.patience)
     transient = arrays.replace((run.transient.height != 0) & (merit > search.transient.merit), run, search.transient)
