@@ -1,7 +1,10 @@
-"""Which windows a sweep visits. Where the data show no sign of an event, a visit now and then is enough.
+"""Which windows a sweep visits. An empty one where the data show no sign of an event gets a visit now and then.
 
-The chance of a visit does not depend on the events, so the posterior stays as it is.
+That visit makes up for those missed: it takes a first event to be more likely, by the inverse of its own chance. So
+events are born as often as if no window were passed over. The chance does not depend on them, which keeps that exact.
 """
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,38 +21,46 @@ _LEAST_CHANCE = 1 / 12
 _STEP = -2  # of the seed's stream, and so far from the moves'
 
 
+class Due(NamedTuple):
+    """The windows to visit; and for every window, the chance of a visit if it is empty."""
+
+    windows: Listing
+    chances: Array
+
+
 def due_windows(
     rules: Rules,
     state: State,
     scanner: Scanner,
     data: Array,
     precisions: Array,
-    urgent: Array,
+    present: Array,
     first: Array,
     windows: Array,
     seed: Array,
-) -> Listing:
-    """Of so many windows from the `first` entry on, those to visit.
+) -> Due:
+    """Screen so many windows from the `first` entry on.
 
-    `data` are the innovations that there would be with no events. A window with an `urgent` site is always due.
+    `data` are the innovations that there would be with no events, and `present` says which sites have one.
     """
     samples = len(scanner.echoes)
     active = CELLS * scanner.stride
     # One array, since newer XLA drops the mark from a loop that reads two large ones.
-    rows = jnp.stack([precisions * data, precisions, arrays.pad(urgent.astype(data.dtype), 0, len(data) - len(urgent))])
+    events = arrays.pad(present.astype(data.dtype), 0, len(data) - len(present))
+    rows = jnp.stack([precisions * data, precisions, events])
+    inside = (jnp.arange(samples, dtype=jnp.int32) < active).astype(data.dtype)
 
-    def weigh(window: Array, odds: Array) -> Array:
-        pulls, weights, urgent = lax.dynamic_slice_in_dim(rows, first + window * active, samples, 1)
+    def weigh(window: Array, findings: Array) -> Array:
+        pulls, weights, events = lax.dynamic_slice_in_dim(rows, first + window * active, samples, 1)
         match = arrays.matmul(pulls, scanner.echoes)
         match = jnp.maximum(match, 0) if rules.positive else match
         gain = proposals.lone_event(match, arrays.matmul(weights, scanner.squares), state.spike_var).gain
         factors = jnp.where(jnp.arange(CELLS + 1) == NOWHERE, 0, jnp.exp(gain))
-        inside = (jnp.arange(samples, dtype=jnp.int32) < active).astype(data.dtype)
-        total = state.tuning.rate * scanner.stride * jnp.sum(factors) + arrays.matmul(inside, urgent)
-        return arrays.put(odds, window, total)
+        odds = state.tuning.rate * scanner.stride * jnp.sum(factors)
+        return arrays.put(findings, window, jnp.stack([odds, arrays.matmul(inside, events)]))
 
-    most = len(urgent) // CELLS + 1
-    odds = lax.fori_loop(jnp.int32(0), windows, weigh, jnp.zeros(most, data.dtype))
-    uniform = streams.uniforms(seed, jnp.int32(_STEP), most)[0]
-    passed_over = (uniform > _LEAST_CHANCE) & (odds < uniform * _SURE_ODDS)
-    return listing(~passed_over & (jnp.arange(most, dtype=jnp.int32) < windows))
+    most = len(present) // CELLS + 1
+    odds, counts = lax.fori_loop(jnp.int32(0), windows, weigh, jnp.zeros((most, 2), data.dtype)).T
+    chances = jnp.where(odds < _SURE_ODDS, jnp.maximum(odds / _SURE_ODDS, _LEAST_CHANCE), 1)
+    visited = (counts > 0) | (streams.uniforms(seed, jnp.int32(_STEP), most)[0] < chances)
+    return Due(listing(visited & (jnp.arange(most, dtype=jnp.int32) < windows)), chances)

@@ -48,13 +48,13 @@ def sweep(
     first = plan.width - (uniform[0] * active).astype(jnp.int32)
     windows = lax.div(plan.width + sites - first + active - 1, active)
 
-    due = screening.due_windows(
+    due, chances = screening.due_windows(
         rules,
         state,
         plan.scanner,
         data=planning.overhung(errors + arrays.convolve(state.echoes, state.noise.whitener), taps, plan.width),
         precisions=plan.medium.roots**2,
-        urgent=arrays.pad(manner.anneals & (state.events.kind != Kind.NONE), plan.width, 0),
+        present=arrays.pad(state.events.kind != Kind.NONE, plan.width, 0),
         first=first,
         windows=windows,
         seed=seed,
@@ -65,7 +65,7 @@ def sweep(
             return _moved_on(plan, now, first + passed * active + plan.samples - 1, active)
 
         number = arrays.at(due.places, index)
-        view = visiting.view_of(plan, first + number * active)
+        view = visiting.view_of(plan, first + number * active, arrays.at(chances, number))
         # A kernel of its own, since newer XLA drops the mark from the loop over a long trace's arrays.
         moved = single_kernel(partial(visiting.visit, rules, problem, state, plan))
         now = _with_part(now, view, moved(view, _part_of(plan, now, view), seed, number))

@@ -33,12 +33,14 @@ class View(NamedTuple):
     """What stays the same in the window that starts at this entry of the padded arrays.
 
     Attributes:
+        chance: That of a visit, were it empty.
         rows: Where its part of the events starts, but for their kinds. That part does not overhang the ends.
         first_site: The row of that part which is the window's first site.
         far_residual: The last sample's, as it first was.
     """
 
     start: Array
+    chance: Array
     rows: Array
     first_site: Array
     medium: Medium
@@ -47,12 +49,13 @@ class View(NamedTuple):
     far_residual: Array
 
 
-def view_of(plan: Plan, start: Array) -> View:
+def view_of(plan: Plan, start: Array, chance: Array) -> View:
     medium = window.cut(plan.medium, start)
     sites = len(plan.possible) - 2 * plan.width
     rows = jnp.clip(start - plan.width, 0, max(sites - plan.width, 0))
     return View(
         start=start,
+        chance=chance,
         rows=rows,
         first_site=start - plan.width - rows,
         medium=medium,
@@ -121,7 +124,8 @@ def _move(
     log_odds = population.log_odds(problem.priors.rate, jnp.sum(counts) + filled[RESHAPED], plan.site_count)
     # An event is picked from one more than its absence is, and has a cell's sites to choose from.
     rest = (last - first - filled[PLACED]).astype(dtype)
-    log_odds += jnp.log(jnp.where(plan.manner.greedy, 1, plan.scanner.stride * (rest + 1) / (rest + 2)))
+    choices = plan.scanner.stride * (rest + 1) / (rest + 2)
+    log_odds += jnp.log(jnp.where(plan.manner.greedy, 1, choices / jnp.where(rest == 0, view.chance, 1)))
     log_odds -= lax.fori_loop(jnp.int32(0), near.length, repel, jnp.zeros(width, dtype))
     setting = moves.Setting(
         medium=view.medium,
