@@ -12,9 +12,10 @@ from jax import Array, lax
 from jbg._backend import streams
 from jbg._backend.listing import Listing, listing
 from jbg._numerics import arrays
-from jbg.deconvolution import proposals
-from jbg.deconvolution.model import Rules, State
-from jbg.deconvolution.proposals import CELLS, NOWHERE, Scanner
+from jbg.deconvolution import planning, proposals
+from jbg.deconvolution.model import Kind, Rules, State
+from jbg.deconvolution.planning import Plan
+from jbg.deconvolution.proposals import CELLS, NOWHERE
 
 _SURE_ODDS = 0.05  # of an event in a window, from which it is visited in every sweep
 _LEAST_CHANCE = 1 / 12
@@ -29,29 +30,21 @@ class Due(NamedTuple):
 
 
 def due_windows(
-    rules: Rules,
-    state: State,
-    scanner: Scanner,
-    data: Array,
-    precisions: Array,
-    present: Array,
-    first: Array,
-    windows: Array,
-    seed: Array,
+    rules: Rules, state: State, plan: Plan, errors: Array, first: Array, windows: Array, seed: Array
 ) -> Due:
-    """Screen so many windows from the `first` entry on.
-
-    `data` are the innovations that there would be with no events, and `present` says which sites have one.
-    """
-    samples = len(scanner.echoes)
-    active = CELLS * scanner.stride
+    """Screen so many windows from the plan's `first` entry on. `errors` are the state's innovations."""
+    scanner = plan.scanner
+    precisions = plan.medium.roots**2
+    without_events = errors + arrays.convolve(state.echoes, state.noise.whitener)
+    data = planning.overhung(without_events, len(state.wavelet), plan.width)
+    present = arrays.pad(state.events.kind != Kind.NONE, plan.width, 0)
     # One array, since newer XLA drops the mark from a loop that reads two large ones.
     events = arrays.pad(present.astype(data.dtype), 0, len(data) - len(present))
     rows = jnp.stack([precisions * data, precisions, events])
-    inside = (jnp.arange(samples, dtype=jnp.int32) < active).astype(data.dtype)
+    inside = (jnp.arange(plan.samples, dtype=jnp.int32) < plan.active).astype(data.dtype)
 
     def weigh(window: Array, findings: Array) -> Array:
-        pulls, weights, events = lax.dynamic_slice_in_dim(rows, first + window * active, samples, 1)
+        pulls, weights, events = lax.dynamic_slice_in_dim(rows, first + window * plan.active, plan.samples, 1)
         match = arrays.matmul(pulls, scanner.echoes)
         match = jnp.maximum(match, 0) if rules.positive else match
         gain = proposals.lone_event(match, arrays.matmul(weights, scanner.squares), state.spike_var).gain

@@ -10,9 +10,8 @@ from jax import Array, lax
 from jbg._backend.compiling import single_kernel
 from jbg._numerics import arrays
 from jbg.deconvolution import echoes, planning, screening, visiting
-from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
+from jbg.deconvolution.model import Event, Problem, Rules, State
 from jbg.deconvolution.planning import Manner, Plan
-from jbg.deconvolution.proposals import CELLS
 from jbg.deconvolution.visiting import Part, View
 
 
@@ -44,21 +43,10 @@ def sweep(
     plan = planning.plan_of(rules, problem, state, errors, manner, uniform[1:])
     taps = len(state.wavelet)
     sites = len(problem.possible)
-    active = CELLS * plan.scanner.stride
+    active = plan.active
     first = plan.width - (uniform[0] * active).astype(jnp.int32)
     windows = lax.div(plan.width + sites - first + active - 1, active)
-
-    due, chances = screening.due_windows(
-        rules,
-        state,
-        plan.scanner,
-        data=planning.overhung(errors + arrays.convolve(state.echoes, state.noise.whitener), taps, plan.width),
-        precisions=plan.medium.roots**2,
-        present=arrays.pad(state.events.kind != Kind.NONE, plan.width, 0),
-        first=first,
-        windows=windows,
-        seed=seed,
-    )
+    due, chances = screening.due_windows(rules, state, plan, errors, first, windows, seed)
 
     def visit(index: Array, now: _Progress) -> _Progress:
         def leave(passed: Array, now: _Progress) -> _Progress:

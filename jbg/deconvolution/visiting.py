@@ -13,7 +13,6 @@ from jbg._numerics import arrays, regression
 from jbg.deconvolution import moves, population, window
 from jbg.deconvolution.model import MODES, Event, Kind, Problem, Rules, State
 from jbg.deconvolution.planning import Plan
-from jbg.deconvolution.proposals import CELLS
 from jbg.deconvolution.window import FIRST_NEIGHBOUR, PLACED, RESHAPED, Medium, Placed
 
 _PLACING_SHARE = 0.5  # of the reshapings, which also place an event
@@ -106,7 +105,7 @@ def _move(
     near = listing(kinds != Kind.NONE)
 
     def count_inside(index: Array, bounds: Array) -> Array:
-        edges = jnp.stack([jnp.int32(reach), reach + CELLS * plan.scanner.stride])
+        edges = jnp.stack([jnp.int32(reach), reach + plan.active])
         return bounds + (arrays.at(near.places, index) < edges)
 
     first, last = lax.fori_loop(jnp.int32(0), near.length, count_inside, jnp.zeros(2, jnp.int32))

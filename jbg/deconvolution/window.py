@@ -110,8 +110,8 @@ def copy_at(medium: Medium, site: Array) -> Array:
     return arrays.cut(medium.copy, samples - site, samples)
 
 
-def _echo(medium: Medium, placed: Placed, amplitude: Array | int, shape: Callable[[], Array]) -> Array:
-    """`whitened` for the shape; or for an event on the grid, which needs no tables, this multiple of the wavelet."""
+def _echo(medium: Medium, placed: Placed, amplitude: Array, shape: Callable[[], Array]) -> Array:
+    """`whitened` for a shape. On the grid that is `amplitude` times the wavelet, which needs no tables."""
     return lax.cond(
         placed.event.kind == Kind.ON_GRID,
         lambda: amplitude * medium.roots * copy_at(medium, placed.site),
@@ -125,8 +125,8 @@ def add_event(medium: Medium, fit: Regression, placed: Placed, lifts: Array | No
 
     def add_mode(index: Array, fit: Regression) -> Regression:
         deviation = arrays.at(deviations, index)
-        shape = partial(echoes.mode, medium.shapes, placed.event, index, extra(medium))
-        column = deviation * _echo(medium, placed, 1, shape)
+        mode = partial(echoes.mode, medium.shapes, placed.event, index, extra(medium))
+        column = _echo(medium, placed, deviation, lambda: deviation * mode())
         coefficient = arrays.at(placed.event.coefficients, index)
         return regression.add(fit, column, None if lifts is None else jnp.where(lifts, coefficient / deviation, 0))
 

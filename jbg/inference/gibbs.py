@@ -97,7 +97,8 @@ def input_status(observed: Observed, params: Params) -> Array:
     trace, weights = problem.without_missing(observed)
     variances = jnp.stack([params.spike_var, params.background_var, params.noise_var])
     valid = jnp.all(jnp.isfinite(params.wavelet), 0) & jnp.all(jnp.isfinite(variances) & (variances >= 0), 0)
-    valid &= (params.rate >= 0) & (params.rate <= 1) & (jnp.min(weights, 0) >= 0)
+    valid &= (params.rate >= 0) & (params.rate <= 1)
+    valid &= jnp.min(weights, 0) >= 0  # On a GPU, XLA takes seconds to fold `all` over constant weights.
     return _outcomes.first_status(
         (~jnp.all(jnp.isfinite(trace), 0), Status.NOT_FINITE),
         (~valid, Status.BAD_PARAMETERS),

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jbg._backend import batching
 from jbg._backend.compiling import LIBRARY_SIZE, single_kernel, sum_needs_library
-from jbg._backend.devices import CPU_LANES, on_cpu
+from jbg._backend.devices import CPU_LANES, VECTOR, on_cpu
 from jbg._numerics import arrays
 
 _MOST_LANE_BYTES = 6400  # of one replicate's matrix; past this the lanes no longer fit in the cache
@@ -32,7 +32,7 @@ def gradient_width(sites: int, taps: int) -> int:
 def of_taps(wavelet: Array) -> Array:
     """The taps as a sample meets its sites, oldest first, filling whole vector registers."""
     alone = wavelet.shape[1] == 1 and len(wavelet) > 4 and on_cpu()
-    return arrays.pad(wavelet[::-1], 0, -len(wavelet) % 8 if alone else 0)
+    return arrays.pad(wavelet[::-1], 0, -len(wavelet) % VECTOR if alone else 0)
 
 
 def at_slot(slot: Array, size: int) -> Array:

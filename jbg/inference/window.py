@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jbg._backend.devices import VECTOR
 from jbg._numerics import arrays
 from jbg._numerics.arrays import at
 
@@ -231,7 +232,7 @@ def _slot_ids() -> Array:
 def _row(links: Array, covariances: Array, mean: Array) -> Array:
     """A row of `solved`, filled up to whole vectors."""
     row = jnp.concatenate([links, covariances, mean[None]])
-    return arrays.pad(row, 0, -len(row) % 8)
+    return arrays.pad(row, 0, -len(row) % VECTOR)
 
 
 def _first(mask: Array) -> Array:

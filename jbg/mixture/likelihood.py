@@ -19,6 +19,7 @@ from jbg.mixture.model import Params
 from jbg.status import Status
 
 _GRID_SIDE = 10
+_FACTORS = 8  # This many samples share a logarithm, since on the grid their product cannot overflow.
 _EM_STEPS = 3
 _MOST_STEPS = 500
 
@@ -64,12 +65,12 @@ def _best_of_grid(values: Array) -> Array:
     """Midpoints in (rate, noise_var), on the surface rate · spike_var + noise_var = 1 that holds the maximum."""
     rate, noise_var = (np.indices((_GRID_SIDE, _GRID_SIDE)).reshape(2, -1) + 0.5) / _GRID_SIDE
     grid = np.log([rate / (1 - rate), noise_var + (1 - noise_var) / rate, noise_var]).T
-    # Eight samples share a logarithm: on this grid their product cannot overflow. An infinite square adds nothing.
-    rough = jnp.pad(values.astype(jnp.float32), [(0, -len(values) % 8), (0, 0)], constant_values=jnp.inf)
+    # An infinite square adds nothing.
+    rough = jnp.pad(values.astype(jnp.float32), [(0, -len(values) % _FACTORS), (0, 0)], constant_values=jnp.inf)
     points = jnp.asarray(grid.T, jnp.float32)
 
     def gain(line: tuple[Array, Array]) -> Array:
-        factors = (1 + jnp.exp(-line[0] - line[1] * part) for part in jnp.split(rough, 8))
+        factors = (1 + jnp.exp(-line[0] - line[1] * part) for part in jnp.split(rough, _FACTORS))
         return folding.total(log(math.prod(factors))) / len(values)
 
     gains = surface.wide_gain(points)[:, None] + lax.map(gain, surface.log_odds(points))

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jbg._backend import folding
 from jbg._backend.compiling import single_kernel
+from jbg._backend.devices import VECTOR
 from jbg._backend.elementary import bits_of
 from jbg._numerics import arrays
 from jbg.mixture import bisection
@@ -46,7 +47,7 @@ def _by_sorting(least: int, values: Array) -> Split:
 def _sorted(values: Array) -> Array:
     """Descending along the first axis."""
     size, width = values.shape
-    if size == 1 or size > SHORT or width < 8:
+    if size == 1 or size > SHORT or width < VECTOR:
         # Squares order as their bits do, and XLA sorts integers faster.
         return lax.bitcast_convert_type(lax.sort(bits_of(values), 0, is_stable=False)[::-1], values.dtype)
 

@@ -103,12 +103,13 @@ def regress(columns, data):
     ("move", "rules", "wavelet", "sites", "rate"),
     [
         (on_grid, Rules(), SHORT, range(1, 9), 0.05),
+        (general, Rules(), SHORT, range(1, 9), 0.05),
         (general, Rules(), SHORT, range(1, 9), 1e-7),  # The screening then passes over most visits.
         (general, Rules(min_distance=3), SHORT, range(1, 9), 0.05),
         (general, Rules(), SMOOTH, range(62, 70), 0.05),
         (general, Rules(positive=True), SHORT, range(3, 8), 0.05),
     ],
-    ids=["window sampler", "general", "apart", "two sites a cell", "positive"],
+    ids=["window sampler", "general", "screened", "apart", "two sites a cell", "positive"],
 )
 def test_rigid_moves_equal_enumeration(x64, move, rules, wavelet, sites, rate):
     problem, state = setting(wavelet, True, list(sites), spike_var=1.0, rate=rate)
