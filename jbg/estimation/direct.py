@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jbg import _outcomes
 from jbg._backend import batching, derivatives
 from jbg._backend.entry import public
-from jbg._numerics import arrays, checks
+from jbg._numerics import arrays, checks, descent
 from jbg.estimation import scaling
 from jbg.inference import kalman
 from jbg.inference.problem import Observed
@@ -51,8 +51,6 @@ def fit(
 
 
 def _fit(most_steps: int, given: Observed, wavelet: Array, variances: Array, noise_var: Array) -> DirectFit:
-    import optax  # slow to import, and needed only here
-
     (trace, weights), unit, status = scaling.to_unit_size(given)
     tap_unit = arrays.unit_of(jnp.max(jnp.abs(wavelet)))
     scaled_variances = variances * (tap_unit / unit) ** 2
@@ -61,28 +59,13 @@ def _fit(most_steps: int, given: Observed, wavelet: Array, variances: Array, noi
     def loss(point: Array) -> Array:
         return -kalman.log_likelihood(trace, point[:-1], scaled_variances, jnp.exp(point[-1]), weights) / len(trace)
 
-    def steepness(state: Any) -> Array:
-        return jnp.max(jnp.abs(optax.tree.get(state, "grad")))
-
-    def unfinished(carry: tuple[Array, Any]) -> Array:
-        count = optax.tree.get(carry[1], "count")
-        return (count == 0) | ((count < most_steps) & (steepness(carry[1]) > tolerance))
-
-    def step(carry: tuple[Array, Any]) -> tuple[Array, Any]:
-        point, state = carry
-        value, grad = optax.value_and_grad_from_state(loss)(point, state=state)
-        update, state = optimiser.update(grad, state, point, value=value, grad=grad, value_fn=loss)
-        return point + update, state
-
-    optimiser = optax.lbfgs()
-    point = jnp.append(wavelet / tap_unit, jnp.log(noise_var / unit / unit))
-    point, state = lax.while_loop(unfinished, step, (point, optimiser.init(point)))
-    status = scaling.outcome(status, point)
-    status = _outcomes.first_status(
-        (failed(status), status), (~(steepness(state) < 100 * tolerance), Status.NOT_CONVERGED)
-    )
-    likelihood = -len(trace) * optax.tree.get(state, "value") - jnp.sum(weights > 0) * jnp.log(unit)
-    result = point[:-1] * tap_unit, jnp.exp(point[-1]) * unit * unit, likelihood
+    start = jnp.append(wavelet / tap_unit, jnp.log(noise_var / unit / unit))
+    end = descent.minimum(loss, start, tolerance, most_steps)
+    status = scaling.outcome(status, end.place)
+    converged = jnp.max(jnp.abs(end.gradient)) < 100 * tolerance
+    status = _outcomes.first_status((failed(status), status), (~converged, Status.NOT_CONVERGED))
+    likelihood = -len(trace) * end.loss - jnp.sum(weights > 0) * jnp.log(unit)
+    result = end.place[:-1] * tap_unit, jnp.exp(end.place[-1]) * unit * unit, likelihood
     return DirectFit(*_outcomes.with_status(status, *result))
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import linalg, stats
 
 from jbg._backend import streams
-from jbg._numerics import arrays, checks, gamma, regression, toeplitz
+from jbg._numerics import arrays, checks, descent, gamma, regression, toeplitz
 
 pytestmark = pytest.mark.inner
 
@@ -65,3 +65,24 @@ def test_a_choice_follows_its_weights():
 def test_a_list_of_masked_arrays_keeps_its_masks():
     gap = np.ma.masked_equal(np.array([1, -(2**31), 3], np.int32), -(2**31))
     np.testing.assert_array_equal(checks.real_array("traces", [[gap, [4, 5, 6]]]), [[[1, np.nan, 3], [4, 5, 6]]])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_descent_finds_rosenbrocks_minimum_and_a_batch_waits_only_for_its_slowest_problem(x64, dtype):
+    turns = []
+
+    def loss(place):
+        jax.debug.callback(lambda: turns.append(1))
+        return 1 + jnp.sum(100 * (place[1:] - place[:-1] ** 2) ** 2 + (1 - place[:-1]) ** 2)
+
+    tolerance = np.finfo(dtype).eps ** 0.5
+    minimum = jax.jit(jax.vmap(lambda start: descent.minimum(loss, start, tolerance, most_steps=200).place))
+
+    def turns_for(starts):
+        turns.clear()
+        np.testing.assert_allclose(minimum(starts), 1, atol=10 * tolerance)
+        jax.effects_barrier()
+        return len(turns)
+
+    starts = np.random.default_rng(0).uniform(-3, 3, (12, 2)).astype(dtype)
+    assert turns_for(starts) <= 1.2 * max(turns_for(start[None]) for start in starts)
