@@ -66,6 +66,11 @@ def branches_cheaply() -> bool:
     return on_cpu()
 
 
+def unrolling(steps: int) -> int:
+    """For a loop's `unroll`: this many steps on an accelerator, where the loop itself costs launches, and else one."""
+    return 1 if on_cpu() else steps
+
+
 def cores() -> list[Any]:
     """The devices that a batch is spread over: one a core after `use_all_cores`, unless it is spread already."""
     asked = on_cpu() and jax.config.values["jax_num_cpu_devices"] > 1 and jax.sharding.get_abstract_mesh().empty

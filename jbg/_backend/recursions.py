@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._backend.compiling import single_kernel
-from jbg._backend.devices import CPU_LANES, on_cpu
+from jbg._backend.devices import CPU_LANES, on_cpu, unrolling
 
 Run = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -32,7 +32,7 @@ class _Passes(NamedTuple):
 
 
 def scan(step: Run, carry: Any, inputs: Any, reverse: bool = False) -> tuple[Any, Any]:
-    return lax.scan(step, carry, inputs, reverse=reverse, unroll=1 if on_cpu() else _UNROLLED_STEPS)
+    return lax.scan(step, carry, inputs, reverse=reverse, unroll=unrolling(_UNROLLED_STEPS))
 
 
 def in_blocks(run: Run, carry: Any, inputs: Any, period: int, reverse: bool = False) -> Any:

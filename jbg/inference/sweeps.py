@@ -10,12 +10,14 @@ from jax import Array, lax
 
 from jbg._backend import batching, folding, streams
 from jbg._backend.compiling import single_kernel
-from jbg._backend.devices import CPU_LANES
+from jbg._backend.devices import CPU_LANES, unrolling
 from jbg._backend.elementary import log
 from jbg._numerics import arrays
 from jbg.inference import banded, problem, rings
 from jbg.inference.problem import Observed
 from jbg.model import Params, site_variances
+
+_MOST_UNROLLED = 24  # colours. Unrolled whole, a sweep needs no transposes; but each colour is slower to compile.
 
 
 class Chain(NamedTuple):
@@ -105,7 +107,7 @@ def _visit_colours(
         fall = jnp.where((jnp.arange(taps) < colour)[:, None, None], fall[:-1], fall[1:])
         return residual + weights * fall * rings.turned(twice, colour)[:, None], (new, b, probability)
 
-    return lax.scan(visit, residual, jnp.arange(taps, dtype=jnp.int32))[1]
+    return lax.scan(visit, residual, jnp.arange(taps, dtype=jnp.int32), unroll=unrolling(min(taps, _MOST_UNROLLED)))[1]
 
 
 def _draw_sites(match: Array, colour: Array, sites: tuple[Array, ...], prior: tuple[Array, ...]) -> tuple[Array, ...]:

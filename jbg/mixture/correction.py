@@ -66,7 +66,8 @@ def invert_limit(params: Params, samples: int | None = None) -> Estimate:
     """
     params = model.checked_params(params)
     exact = 1e-4 / float(jnp.finfo(params.rate.dtype).eps) ** 2
-    return limits.on_params(_inverse, params, exact if samples is None else float(checks.whole("samples", samples)))
+    count = exact if samples is None else float(checks.whole("samples", samples))
+    return limits.on_params(_inverse, params, count, points=1)
 
 
 @jax.jit

@@ -77,9 +77,10 @@ def gl_limit(params: Params) -> Estimate:
     return on_params(_gl_limit, model.checked_params(params))
 
 
-@partial(jax.jit, static_argnums=0)
-def on_params(kernel: batching.Kernel, params: Params, *scalars: Array) -> Any:
-    batched = batching.lanes(kernel, batching.chunk_width(32 * _GRID, 64))
+@partial(jax.jit, static_argnums=0, static_argnames="points")
+def on_params(kernel: batching.Kernel, params: Params, *scalars: Array, points: int = _GRID) -> Any:
+    """A kernel on each mixture, which it evaluates at up to this many `points` at a time."""
+    batched = batching.lanes(kernel, batching.chunk_width(32 * points, 64))
     return batching.broadcast_call(
         batched,
         None,

@@ -7,8 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import erf, erfc
 
+from jbg._backend.devices import unrolling
 from jbg.mixture.generalized import Classes
 from jbg.mixture.model import Params
+
+_SERIES_TERMS, _FRACTION_TERMS = 13, 16
 
 
 class Division(NamedTuple):
@@ -41,8 +44,12 @@ def _gaussian(x: Array) -> tuple[Array, Array, Array, Array]:
     root = jnp.sqrt(x)
     scaled, edge = _erfcx(root), 2 / math.sqrt(math.pi) * root
     small = jnp.minimum(x, 0.5)
+
+    def add_term(k: Array, series: Array) -> Array:
+        return 1 + series * small / (_SERIES_TERMS + 1.5 - k).astype(x.dtype)
+
     # Its series, where the closed form would cancel.
-    series = lax.fori_loop(0, 13, lambda k, series: 1 + series * small / (14.5 - k).astype(x.dtype), jnp.ones_like(x))
+    series = lax.fori_loop(0, _SERIES_TERMS, add_term, jnp.ones_like(x), unroll=unrolling(_SERIES_TERMS))
     below = jnp.where(x < 0.5, edge * jnp.exp(-small) * small / 1.5 * series, erf(root) - edge * jnp.exp(-x))
     return jnp.log(scaled) - x, 1 + edge / scaled, erf(root), below
 
@@ -50,5 +57,9 @@ def _gaussian(x: Array) -> tuple[Array, Array, Array, Array]:
 def _erfcx(y: Array) -> Array:
     """exp(y²) erfc(y), by its continued fraction from 5 on."""
     near, far = jnp.minimum(y, 5), jnp.maximum(y, 5)
-    fraction = lax.fori_loop(0, 16, lambda k, fraction: far + (16 - k).astype(y.dtype) / 2 / fraction, far)
+
+    def add_term(k: Array, fraction: Array) -> Array:
+        return far + (_FRACTION_TERMS - k).astype(y.dtype) / 2 / fraction
+
+    fraction = lax.fori_loop(0, _FRACTION_TERMS, add_term, far, unroll=unrolling(_FRACTION_TERMS))
     return jnp.where(y < 5, jnp.exp(near * near) * erfc(near), 1 / (math.sqrt(math.pi) * fraction))
