@@ -172,7 +172,7 @@ def _verdict(outcomes: _Outcome, search_status: Array) -> Averaged:
     stuck = evidence[-2:] < jnp.max(evidence[-2:]) - _STUCK * density.chance_spread(jnp.min(counts[-2:]))
     first, second = len(SCHEDULE) - 2 + stuck[0], len(SCHEDULE) - 1 - stuck[1]
     mean = jax.tree.map(lambda values: (arrays.at(values, first) + arrays.at(values, second)) / 2, means)
-    evident = jnp.any(density.is_evident(evidence[1:], counts[1:], evidence[0]))
+    evident = jnp.any(density.is_evident(density.support(evidence[1:], counts[1:]), evidence[0]))
     spikeless = (search_status == Status.NO_SPIKES) | ~evident
     gap = arrays.moving_sum(means.signal[-1] - means.signal[-2], _SAME_PLACE)
     return Averaged(

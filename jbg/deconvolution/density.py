@@ -100,10 +100,14 @@ def merit(rules: Rules, log_evidence: Array, null_evidence: Array | float, state
     return hoped + jnp.where(adds_up, _BURST_ENTROPY * count, -forfeit) - _RIGID_COST * state.rigid
 
 
-def is_evident(log_evidence: Array, event_count: Array, null_evidence: Array) -> Array:
+def support(log_evidence: Array, event_count: Array) -> Array:
+    """The evidence, with the other places that a crowd of events could have."""
+    return log_evidence + _EVENT_ENTROPY * jnp.maximum(event_count.astype(log_evidence.dtype) - _FEW_EVENTS, 0)
+
+
+def is_evident(support: Array, null_evidence: Array) -> Array:
     """Whether events explain the data clearly better than the null model does."""
-    crowd = jnp.maximum(event_count.astype(log_evidence.dtype) - _FEW_EVENTS, 0)
-    return log_evidence + _EVENT_ENTROPY * crowd > null_evidence + _LEAST_EVIDENCE
+    return support > null_evidence + _LEAST_EVIDENCE
 
 
 def chance_spread(event_count: Array) -> Array:

@@ -33,7 +33,7 @@ class Start(NamedTuple):
             share of the length.
         free: The share of the taps that are free, at the least, in a wavelet with a rise and a decay.
         inherits: The run is rigid or free as its parent was, whatever its stage says.
-        white: It starts with white noise even where earlier runs did better without.
+        white: It starts with white noise even where earlier runs did better without. After the first lap it need not.
     """
 
     source: Any
@@ -70,6 +70,8 @@ _QUICK = _RIGID._replace(cooling=1.7, settling=6, white=2)
 _SLOW = _RIGID._replace(cooling=1.3, settling=50)
 _DENSE = _RIGID._replace(cooling=1.15, settling=60, white=40, held=4)
 _DECAYING = PATIENT._replace(held=4)
+# While only the largest events are in, a wavelet that is let go takes a burst of them for one slow rise.
+_BURSTING = _SLOW._replace(cooling=1.2, white=0, held=12)
 
 ROUNDS = (
     Round([Start(Source.PARENT, schedule.NULL_MODEL)]),
@@ -100,6 +102,7 @@ ROUNDS = (
         patience=8,
     ),
     Round([Start(Source.PARENT, _FREE)]),
+    Round([Start(Source.TRANSIENT, _BURSTING, width=0.3, parent=Parent.TRANSIENT)], decays=True),
     Round(
         [
             Start(Source.PARENT, PATIENT, parent=Parent.FREE),
@@ -120,12 +123,12 @@ ROUNDS = (
             Start(Source.TRANSIENT, _DECAYING._replace(white=0), width=1.5, parent=Parent.TRANSIENT),
             Start(Source.TRANSIENT, _RIGID._replace(white=0, held=2, settling=16), width=0.05, parent=Parent.TRANSIENT),
             Start(Source.TRANSIENT, _DENSE, width=0.15, parent=Parent.TRANSIENT),
+            Start(Source.PARENT, _BURSTING, parent=Parent.TRANSIENT),
             Start(Source.PARENT, _DENSE, parent=Parent.TRANSIENT, white=True),
             Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT),
             Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT, free=0.5),
         ],
-        laps=2,
-        patience=6,
+        patience=8,
         decays=True,
     ),
     Round([Start(Source.PARENT, _SLOW, inherits=True)]),

@@ -33,6 +33,7 @@ _FIRST_RUNS, _HOPELESS = 4, 4.0
 _DOWNWARD_SCORE = 1.5  # standard errors of skew, short of which a rise and a decay is taken to point up
 # Decays are given up if this many runs gain under half of what free taps do, and those gain this much.
 _FIRST_DECAYS, _OUTCLASSING = 3, 300.0
+_LEAD = 2.0  # Free taps stop rivalling a decay that leads them by this many times what chance does.
 _SAME_SHAPE = 0.95  # a correlation
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
 
@@ -77,6 +78,7 @@ class _Search(NamedTuple):
     votes: Array  # runs from the data that ended with the best wavelet's shape
     rigid_merit: Array  # the best of a rigid run
     white_merit: Array  # and of one that started with white noise
+    most_support: Array  # that any run gave to there being events
     best: _Run
     free: _Run
     transient: _Run
@@ -128,6 +130,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         votes=zero,
         rigid_merit=lowest,
         white_merit=lowest,
+        most_support=lowest,
         best=none,
         free=none,
         transient=none,
@@ -135,7 +138,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
     )
     search = lax.while_loop(lambda search: search.round < len(ROUNDS), attempt, first)
     status = _outcomes.first_status(
-        (~density.is_evident(search.best.evidence, search.best.event_count, search.null.evidence), Status.NO_SPIKES),
+        (~density.is_evident(search.most_support, search.null.evidence), Status.NO_SPIKES),
         (search.votes < 2, Status.DISAGREEMENT),
     )
     best = search.best
@@ -212,7 +215,8 @@ def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
     lead = search.best.merit - search.white_merit
     white_fails = (search.runs > _FIRST_RUNS) & (lead > _HOPELESS * density.chance_spread(search.best.event_count))
     coloured = ((start.source >= Source.PRUNED) & parent.coloured) | (white_fails & ~now.decays)
-    stage = stage._replace(white=jnp.where(coloured & ~start.white, 0, stage.white))
+    insists = start.white & ((lap == 0) | ~white_fails)
+    stage = stage._replace(white=jnp.where(coloured & ~insists, 0, stage.white))
     lap = jnp.where(now.fresh, lap, 0)
     start = start._replace(
         # A round of one run spends more effort on that run, and the others on more runs.
@@ -296,27 +300,32 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     achieved = best.merit - search.null.merit
     outclassed = (achieved > _OUTCLASSING) & (transient.merit - search.null.merit < achieved / 2)
     exhausted |= now.decays & (tried >= _FIRST_DECAYS) & outclassed
+    lead = best.merit - jnp.maximum(free.merit, search.null.merit)
+    exhausted |= now.rival & (best.transient.height != 0) & (lead > _LEAD * tie)
     finished = (now.starts == 1) | (exhausted & (tried >= 2))
-    following = search.round + finished
-    unrivalled = (
-        best.rigid
-        & ~best.strained
-        & (free.event_count >= _PARSIMONY * best.event_count - 1)
-        & (starts.smoothness(best.wavelet) < _SMOOTH)
-    )
-    rough = (starts.smoothness(best.wavelet) < _ROUGH) & (best.evidence > search.null.evidence + _PLAIN_EVIDENCE)
-    following += finished & _round(jnp.minimum(following, len(ROUNDS) - 1)).rival & unrivalled
-    following += finished & _round(jnp.minimum(following, len(ROUNDS) - 1)).decays & (~remembers | rough)
+    support = density.support(run.evidence, run.event_count)
     return _Search(
-        round=following,
+        round=jnp.where(finished, _next_round(search, best, free, remembers), search.round),
         runs=search.runs + 1,
         tried=jnp.where(finished, 0, tried),
         confirmed=jnp.where(finished, 0, confirmed),
         votes=votes,
         rigid_merit=jnp.where(run.rigid, jnp.maximum(merit, search.rigid_merit), search.rigid_merit),
         white_merit=jnp.where(run.coloured, search.white_merit, jnp.maximum(merit, search.white_merit)),
+        most_support=jnp.fmax(search.most_support, jnp.where(null, -jnp.inf, support)),
         best=best,
         free=free,
         transient=transient,
         null=arrays.replace(null & (run.evidence > search.null.evidence), run, search.null),
     )
+
+
+def _next_round(search: _Search, best: _Run, free: _Run, remembers: Array) -> Array:
+    """The next round that could better these runs."""
+    smoothness = starts.smoothness(best.wavelet)
+    thrifty = free.event_count < _PARSIMONY * best.event_count - 1
+    rivalled = ~best.rigid | best.strained | thrifty | (smoothness >= _SMOOTH)
+    rough = (smoothness < _ROUGH) & (best.evidence > search.null.evidence + _PLAIN_EVIDENCE)
+    wanted = jnp.stack([(rivalled | (not row.rival)) & ((remembers & ~rough) | (not row.decays)) for row in ROUNDS])
+    numbers = jnp.arange(len(ROUNDS), dtype=jnp.int32)
+    return jnp.min(jnp.where(wanted & (numbers > search.round), numbers, len(ROUNDS)))
