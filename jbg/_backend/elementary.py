@@ -1,4 +1,4 @@
-"""The logarithm as plain arithmetic on a float's bits. XLA's own is slower on a CPU, and in float64 not vectorised."""
+"""Functions as plain arithmetic, where XLA's own is slow on a CPU: its float64 logarithm is not even vectorised."""
 
 import math
 
@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+_STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188]
+_GAMMA_SHIFT = 8  # From here on the series is right to 1e-12.
 
 
 def bits_of(values: Array) -> Array:
@@ -42,3 +45,11 @@ log.defjvps(lambda tangent, _, values: tangent / values)
 def log_near_one(values: Array, less_one: Array) -> Array:
     """The logarithm of `values`, using `less_one` = values − 1 to restore what rounding took from them."""
     return log(values) + jnp.where(values > 0.5, (less_one - (values - 1)) / values, 0)
+
+
+def log_gamma(values: Array) -> Array:
+    """For positive numbers, by Stirling's series. Newer JAX calls a library for its own, which a kernel cannot."""
+    large = values + _GAMMA_SHIFT
+    series = _polynomial(_STIRLING, 1 / large**2) / large
+    stirling = (large - 0.5) * jnp.log(large) - large + math.log(math.tau) / 2 + series
+    return stirling - sum(jnp.log(values + step) for step in range(_GAMMA_SHIFT))

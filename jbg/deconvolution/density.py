@@ -8,8 +8,8 @@ import math
 
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import gammaln
 
+from jbg._backend.elementary import log_gamma
 from jbg._numerics import arrays, regression, toeplitz
 from jbg.deconvolution import colour, echoes, levels, model, noise, population, repairs, window
 from jbg.deconvolution.model import Event, Kind, Problem, Rules, State
@@ -197,7 +197,7 @@ def _log_count_prior(problem: Problem, state: State) -> Array:
     weights = jnp.asarray(model.KIND_COUNTS[Kind.TIMED :], count.dtype)
     starts = jnp.append(weights, jnp.stack([events, jnp.sum(weights)]))
     steps = jnp.append(state.counts[Kind.TIMED :], jnp.stack([count, jnp.sum(state.counts[Kind.TIMED :])]))
-    rises = gammaln(starts + steps) - gammaln(starts)
+    rises = log_gamma(starts + steps) - log_gamma(starts)
     # The falling product of `count` terms from `room`, by Stirling's series: its gamma functions would round badly.
     left = room - count
     fall = count * (jnp.log(room) - 1) - (left - 0.5) * jnp.log1p(-count / room) + (1 / room - 1 / left) / 12

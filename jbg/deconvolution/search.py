@@ -92,16 +92,6 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
 
     remembers = rules.positive | (starts.least_correlation(problem.trace.ravel(), _MEMORY_LAGS) > _LEAST_MEMORY)
 
-    def attempt(search: _Search) -> _Search:
-        start, parent = _next_start(search, effort)
-        state = _first_state(rules, problem, start, parent, search.null)
-        state, _ = schedule.run(
-            rules, Wavelet.MAXIMISE, problem, streams.fold_in(seed, search.runs), state, start.stage
-        )
-        return _after(
-            search, start, parent, _appraised(rules, problem, state, start.stage, search.null), effort, remembers
-        )
-
     zero = jnp.int32(0)
     no = jnp.array(False)
     lowest = jnp.array(-jnp.inf, dtype)
@@ -136,6 +126,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         transient=none,
         null=none,
     )
+    attempt = partial(_attempt, rules, problem, seed, effort, remembers)
     search = lax.while_loop(lambda search: search.round < len(ROUNDS), attempt, first)
     status = _outcomes.first_status(
         (~density.is_evident(search.most_support, search.null.evidence), Status.NO_SPIKES),
@@ -168,8 +159,20 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
     )
 
 
-def _appraised(rules: Rules, problem: Problem, state: State, stage: Stage, null: _Run) -> _Run:
+def _attempt(rules: Rules, problem: Problem, seed: Array, effort: Array, remembers: Array, search: _Search) -> _Search:
+    """Make the next run. Varying a wavelet and simplifying it call libraries, which a kernel cannot."""
+    start, parent = single_kernel(_next_start)(search, effort)
+    varied = _varied(start, parent, search.null)
+    state = single_kernel(partial(_first_state, rules))(problem, start, parent, search.null, varied)
+    state, _ = schedule.run(rules, Wavelet.MAXIMISE, problem, streams.fold_in(seed, search.runs), state, start.stage)
     simplified, cost = wavelet.simplified(state)
+    run = single_kernel(partial(_appraised, rules))(problem, state, start.stage, search.null, simplified, cost)
+    return single_kernel(_after)(search, start, parent, run, effort, remembers)
+
+
+def _appraised(
+    rules: Rules, problem: Problem, state: State, stage: Stage, null: _Run, simplified: Array, cost: Array
+) -> _Run:
     evidence = single_kernel(partial(density.log_evidence, rules))(problem, state) - cost
     amplitudes = echoes.amplitudes(state)
     turns = math.tau * state.events.delay
@@ -228,11 +231,11 @@ def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
     return start, parent
 
 
-def _first_state(rules: Rules, problem: Problem, start: Start, parent: _Run, null: _Run) -> State:
+def _first_state(rules: Rules, problem: Problem, start: Start, parent: _Run, null: _Run, varied: Array) -> State:
     taps = len(parent.wavelet)
     fresh = start.source == Source.TRANSIENT
     transient = transients.start(taps, jnp.maximum(taps * start.width.astype(null.delay.dtype), 2))
-    found = jnp.where(fresh, transients.wavelet_of(transient, taps), _varied(start, parent, null))
+    found = jnp.where(fresh, transients.wavelet_of(transient, taps), varied)
     if rules.positive:  # Positive events skew the matched filter's output upward, and a transient's onsets the slopes.
         slopes = jnp.diff(problem.trace) * problem.seen[:, 1:] * problem.seen[:, :-1]
         matched = arrays.back_project(null.centred, found)

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.extend.random import threefry_2x32
-from scipy import stats
+from scipy import special, stats
 
+import jbg
 from jbg._backend import elementary, folding, streams
 from jbg._backend.compiling import single_kernel
+from jbg._backend.devices import on_host
 from jbg._numerics import arrays
 
 pytestmark = pytest.mark.inner
@@ -62,6 +64,14 @@ def test_the_logarithm_is_right_to_rounding(x64, dtype):
     np.testing.assert_allclose(elementary.log_near_one(1 - small, -small), np.log1p(-small), rtol=4 * info.eps)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-12)])
+def test_the_log_gamma_function_equals_scipys(x64, dtype, tolerance):
+    values = np.geomspace(1e-6, 1e9, 1000, dtype=dtype)
+    np.testing.assert_allclose(
+        elementary.log_gamma(values), special.gammaln(values.astype(float)), tolerance, tolerance
+    )
+
+
 @pytest.mark.parametrize("size", [0, 3, 63, 700, 5000, 1_000_000])
 def test_a_single_kernel_changes_no_result(size):
     """Unused, constant, empty and large arguments are those that XLA treats apart."""
@@ -98,6 +108,14 @@ for call, shape in [(kalman.log_likelihood, 60_000), (kalman.smooth, 59_990), (k
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | logging)
     assert done.returncode == 0, done.stderr[-2000:]
     assert not re.findall(r"small call jit_kernel\S* as a call thunk: While body.*", done.stderr)
+
+
+def test_this_jax_calls_no_library_in_the_averaging():
+    """One such call takes the mark from every kernel around it."""
+    with on_host(precise=False):
+        lowered = jax.jit(lambda trace: jbg.deconvolve(jax.random.key(0), trace, wavelet=np.ones(5))).lower(np.ones(60))
+    assert "xla_cpu_small_call" in lowered.as_text()
+    assert not re.findall(r"custom_call @\w+_ffi", lowered.as_text())
 
 
 def test_a_single_kernel_may_close_over_traced_values_and_pass_arguments_on():
