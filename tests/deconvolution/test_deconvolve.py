@@ -321,6 +321,15 @@ def test_positive_decays_too_faint_to_list_still_show_in_the_signal():
     assert np.corrcoef(smooth.reshape(2, -1))[0, 1] > 0.5
 
 
+@pytest.mark.long
+def test_a_bursting_cell_is_neither_called_quiet_nor_given_its_bursts_for_a_rise(data):
+    """Two cells at 30 Hz, in which electrodes found 232 and 126 spikes."""
+    traces = np.tile(np.load(data / "calcium_cells.npz")["traces"][4:6], (4, 1))
+    fit = jax.device_get(jbg.deconvolve(KEY, traces, 90, positive=True, origin="onset"))
+    assert np.all(fit.spike_probability.sum(1) > 50)
+    assert np.all(np.argmax(fit.wavelet, 1) - fit.origin < 20)
+
+
 def test_a_wrong_wavelet_is_a_poor_fit():
     traces, _ = planted(16, 8, 0.01)
     status = jbg.deconvolve(KEY, traces, wavelet=WAVELET[::-1]).status
