@@ -128,6 +128,7 @@ ROUNDS = (
             Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT),
             Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT, free=0.5),
         ],
+        laps=2,
         patience=8,
         decays=True,
     ),

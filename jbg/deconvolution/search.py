@@ -35,6 +35,7 @@ _DOWNWARD_SCORE = 1.5  # standard errors of skew, short of which a rise and a de
 _FIRST_DECAYS, _OUTCLASSING = 3, 300.0
 _LEAD = 2.0  # Free taps stop rivalling a decay that leads them by this many times what chance does.
 _SAME_SHAPE = 0.95  # a correlation
+_LEAST_VOTES = 2
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
 
 
@@ -130,7 +131,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
     search = lax.while_loop(lambda search: search.round < len(ROUNDS), attempt, first)
     status = _outcomes.first_status(
         (~density.is_evident(search.most_support, search.null.evidence), Status.NO_SPIKES),
-        (search.votes < 2, Status.DISAGREEMENT),
+        (search.votes < _LEAST_VOTES, Status.DISAGREEMENT),
     )
     best = search.best
     eventless = status == Status.NO_SPIKES
@@ -303,6 +304,8 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     achieved = best.merit - search.null.merit
     outclassed = (achieved > _OUTCLASSING) & (transient.merit - search.null.merit < achieved / 2)
     exhausted |= now.decays & (tried >= _FIRST_DECAYS) & outclassed
+    # Their second lap is only to second a wavelet that one start alone has found.
+    exhausted |= now.decays & (tried >= effort * now.starts) & (votes >= _LEAST_VOTES)
     lead = best.merit - jnp.maximum(free.merit, search.null.merit)
     exhausted |= now.rival & (best.transient.height != 0) & (lead > _LEAD * tie)
     finished = (now.starts == 1) | (exhausted & (tried >= 2))
