@@ -52,9 +52,9 @@ def events(fit: Fit, min_probability: float = 0.5) -> dict[str, np.ndarray]:
     delay = moments.offset + lag * mass
     delay_square = moments.offset_square + 2 * lag * moments.offset + lag**2 * mass
     time = sample[kept] + mean(delay)
-    table = {
+    table: dict[str, Any] = {
         "trace": trace[kept],
-        "sample": np.clip(np.rint(time), 0, length - 1).astype(int),
+        "sample": time.round().clip(0, length - 1).astype(int),
         "time": time,
         "time_std": deviation(delay, delay_square),
         "amplitude": mean(moments.amplitude),
@@ -72,7 +72,7 @@ def _reaches(wavelets: np.ndarray, length: int) -> np.ndarray:
     wavelets = wavelets.reshape(-1, wavelets.shape[-1]).astype(float)
     slopes = np.linalg.norm(np.diff(wavelets, prepend=0, append=0), axis=1)
     samples_a_radian = np.linalg.norm(wavelets, axis=1) / np.where(slopes > 0, slopes, 1)
-    return np.minimum(np.maximum(_REACH_TURN * samples_a_radian, _LEAST_REACH), length).astype(int)
+    return (_REACH_TURN * samples_a_radian).clip(_LEAST_REACH, length).astype(int)
 
 
 def _leaders(place: np.ndarray, mass: np.ndarray, reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -92,8 +92,10 @@ def _leaders(place: np.ndarray, mass: np.ndarray, reach: np.ndarray) -> tuple[np
         # Entries lead together if they are too far apart to want the same neighbour.
         index = np.arange(len(free)) + margin
         for step in range(1, margin + 1):
-            before = (np.abs(at[index - step] - at[index]) <= 2 * span[index]) & (weight[index - step] >= weight[index])
-            after = (np.abs(at[index + step] - at[index]) <= 2 * span[index]) & (weight[index + step] > weight[index])
+            before = _gap(at, index, index - step) <= 2 * span[index]
+            before &= weight[index - step] >= weight[index]
+            after = _gap(at, index, index + step) <= 2 * span[index]
+            after &= weight[index + step] > weight[index]
             index = index[~(before | after)]
         leads = free[index - margin]
         total = weight[index]
@@ -102,8 +104,8 @@ def _leaders(place: np.ndarray, mass: np.ndarray, reach: np.ndarray) -> tuple[np
         early = index - 1
         late = index + 1
         for _ in range(margin):
-            early_gap = np.abs(at[early] - at[index])
-            late_gap = np.abs(at[late] - at[index])
+            early_gap = _gap(at, index, early)
+            late_gap = _gap(at, index, late)
             goes_early = (early_gap < late_gap) | ((early_gap == late_gap) & (weight[early] > weight[late]))
             offered = np.where(goes_early, early, late)
             near = np.minimum(early_gap, late_gap) <= span[index]
@@ -115,3 +117,7 @@ def _leaders(place: np.ndarray, mass: np.ndarray, reach: np.ndarray) -> tuple[np
             early = early - (near & goes_early)
             late = late + (near & ~goes_early)
     return leader, share
+
+
+def _gap(places: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return abs(places[second] - places[first])

@@ -178,6 +178,8 @@ def _places(values: np.ndarray, name: str, where: Callable[[int], str]) -> tuple
     multiples = steps / np.mean(steps[np.abs(steps / usual - 1) < _OFF_GRID])
     if np.mean(np.abs(multiples - np.rint(multiples)) < _OFF_GRID) < 0.95:
         beside = np.pad(steps, 1, "reflect")
-        multiples = steps / np.maximum(beside[:-2], beside[2:])
+        longer = np.maximum(beside[:-2], beside[2:])
+        multiples = steps / longer
         multiples[multiples < _LEAST_GAP] = 1
-    return np.r_[0, np.cumsum(np.maximum(np.rint(multiples), 1))], values
+    strides = np.rint(multiples).clip(min=1)
+    return np.r_[0, strides.cumsum()], values
