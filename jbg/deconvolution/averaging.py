@@ -122,7 +122,7 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
         return arrays.when(wins & stage.events, ended, best), _Outcome(mean, evidence, jnp.sum(end.counts))
 
     none = _Pilot(blank, merit=lowest, null_evidence=lowest, coloured=learned.coloured)
-    _, outcomes = single_kernel(partial(lax.scan, run))(none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
+    _, outcomes = lax.scan(run, none, jnp.arange(len(SCHEDULE), dtype=jnp.int32))
     return _verdict(outcomes, learned.status)
 
 
