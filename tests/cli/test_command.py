@@ -194,6 +194,7 @@ def test_each_gather_of_an_array_has_its_own_shared_wavelet(run, table, tmp_path
     assert np.unique(wavelets, axis=0, return_inverse=True)[1].tolist() in ([0, 0, 0, 1, 1, 1], [1, 1, 1, 0, 0, 0])
 
 
+@pytest.mark.long
 def test_a_shared_wavelet_is_learned_from_the_file(run, table, tmp_path):
     run("deconvolve", table, "--wavelet-length", 31, "--shared", "-o", tmp_path / "out")
     wavelet, ricker = pd.read_csv(tmp_path / "out/wavelet.csv").wavelet, jbg.ricker(0.1)

@@ -33,6 +33,7 @@ def test_a_fit_is_scored_whatever_its_origin_shift_scale_and_length(leading, ori
     assert jbg.score(fit, simulation, WAVELET, remove_shift=False).hits == (0 if leading else 2)
 
 
+@pytest.mark.long
 def test_a_replicate_gives_in_a_float32_study_what_it_gives_alone(quick_compiling):
     wavelet = np.pad(WAVELET, (0, 9))  # the shape that other tests compile
     params = jbg.Params(wavelet, 0.04, 1.0, 0.0, 5e-7)
