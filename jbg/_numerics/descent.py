@@ -23,6 +23,10 @@ class Point(NamedTuple):
     loss: Array
     gradient: Array
 
+    @property
+    def steepness(self) -> Array:
+        return jnp.max(jnp.abs(self.gradient))
+
 
 class _Line(NamedTuple):
     """The search from a point. Steps of `short` or less are known to be too short, and of `long` or more too long."""
@@ -47,7 +51,7 @@ def minimum(loss: Callable[[Array], Array], place: Array, tolerance: Array, most
         return _Line(start, memory, direction, step=zero + 1, short=zero, long=zero + jnp.inf, trials=jnp.int32(0))
 
     def unfinished(line: _Line) -> Array:
-        steep = jnp.max(jnp.abs(line.start.gradient)) > tolerance
+        steep = line.start.steepness > tolerance
         return (line.memory.count == 0) | (steep & (line.memory.count <= most_steps) & (line.trials < _MOST_TRIALS))
 
     def turn(line: _Line) -> _Line:

@@ -197,7 +197,7 @@ def _reshaped(setting: Setting, slots: Placed, aims: Array, dice: Dice) -> tuple
         aim = proposals.aim_of(geometry, old, placed, taken=aims, places=setting.places)
         hops = dice.aim > 1 - _HOPPING_SHARE
         new, log_ratio = proposals.reshape(geometry, setting.counts, old, dice.reshape, dice.walk, aim, hops)
-        site = jnp.clip(new.site, 0, CELLS * setting.scanner.stride - 1)
+        site = jnp.clip(new.site, 0, setting.scanner.sites - 1)
         log_ratio += arrays.at(setting.log_odds, site) - arrays.at(setting.log_odds, old.site)
         return Placed(site, new.event), jnp.where(site == new.site, log_ratio, -jnp.inf)
 

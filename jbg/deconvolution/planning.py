@@ -44,11 +44,6 @@ class Plan(NamedTuple):
     potential: Array  # for each distance
     both_ways: Array  # and for each signed distance
 
-    @property
-    def active(self) -> Array:
-        """The sites that a window has in this sweep."""
-        return CELLS * self.scanner.stride
-
 
 def plan_of(rules: Rules, problem: Problem, state: State, errors: Array, manner: Manner, uniform: Array) -> Plan:
     """`errors` are the state's innovations, and `uniform` has two entries."""

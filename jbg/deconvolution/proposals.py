@@ -39,6 +39,11 @@ class Scanner(NamedTuple):
     squares: Array
     stride: Array
 
+    @property
+    def sites(self) -> Array:
+        """Those of a window."""
+        return CELLS * self.stride
+
 
 class Aim(NamedTuple):
     """If `taken`, this step replaces the random one. It is not reversible, so only annealing aims."""

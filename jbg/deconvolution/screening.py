@@ -41,10 +41,10 @@ def due_windows(
     # One array, since newer XLA drops the mark from a loop that reads two large ones.
     events = arrays.pad(present.astype(data.dtype), 0, len(data) - len(present))
     rows = jnp.stack([precisions * data, precisions, events])
-    inside = (jnp.arange(plan.samples, dtype=jnp.int32) < plan.active).astype(data.dtype)
+    inside = (jnp.arange(plan.samples, dtype=jnp.int32) < plan.scanner.sites).astype(data.dtype)
 
     def weigh(window: Array, findings: Array) -> Array:
-        pulls, weights, events = lax.dynamic_slice_in_dim(rows, first + window * plan.active, plan.samples, 1)
+        pulls, weights, events = lax.dynamic_slice_in_dim(rows, first + window * plan.scanner.sites, plan.samples, 1)
         match = arrays.matmul(pulls, scanner.echoes)
         match = jnp.maximum(match, 0) if rules.positive else match
         gain = proposals.lone_event(match, arrays.matmul(weights, scanner.squares), state.spike_var).gain

@@ -36,6 +36,7 @@ _FIRST_DECAYS, _OUTCLASSING = 3, 300.0
 _LEAD = 2.0  # Free taps stop rivalling a decay that leads them by this many times what chance does.
 _SAME_SHAPE = 0.95  # a correlation
 _LEAST_VOTES = 2
+_LEAST_TRIES = 2  # in a round of several starts, however little the effort
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
 
 
@@ -174,6 +175,7 @@ def _attempt(rules: Rules, problem: Problem, seed: Array, effort: Array, remembe
 def _appraised(
     rules: Rules, problem: Problem, state: State, stage: Stage, null: _Run, simplified: Array, cost: Array
 ) -> _Run:
+    # A kernel of its own, since on a long trace the sums below keep the whole from being one.
     evidence = single_kernel(partial(density.log_evidence, rules))(problem, state) - cost
     amplitudes = echoes.amplitudes(state)
     turns = math.tau * state.events.delay
@@ -298,23 +300,13 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     confirmed = jnp.where(
         gain > density.SAME_EVIDENCE, 0, search.confirmed + (~now.fresh | (gain > -density.SAME_EVIDENCE))
     )
-    tried = search.tried + 1
-    exhausted = (tried >= effort * now.laps * now.starts) | (confirmed >= effort * now.patience)
     transient = arrays.replace((run.transient.height != 0) & (merit > search.transient.merit), run, search.transient)
-    achieved = best.merit - search.null.merit
-    outclassed = (achieved > _OUTCLASSING) & (transient.merit - search.null.merit < achieved / 2)
-    exhausted |= now.decays & (tried >= _FIRST_DECAYS) & outclassed
-    # Their second lap is only to second a wavelet that one start alone has found.
-    exhausted |= now.decays & (tried >= effort * now.starts) & (votes >= _LEAST_VOTES)
-    lead = best.merit - jnp.maximum(free.merit, search.null.merit)
-    exhausted |= now.rival & (best.transient.height != 0) & (lead > _LEAD * tie)
-    finished = (now.starts == 1) | (exhausted & (tried >= 2))
     support = density.support(run.evidence, run.event_count)
-    return _Search(
-        round=jnp.where(finished, _next_round(search, best, free, remembers), search.round),
+    after = _Search(
+        round=search.round,
         runs=search.runs + 1,
-        tried=jnp.where(finished, 0, tried),
-        confirmed=jnp.where(finished, 0, confirmed),
+        tried=search.tried + 1,
+        confirmed=confirmed,
         votes=votes,
         rigid_merit=jnp.where(run.rigid, jnp.maximum(merit, search.rigid_merit), search.rigid_merit),
         white_merit=jnp.where(run.coloured, search.white_merit, jnp.maximum(merit, search.white_merit)),
@@ -324,12 +316,36 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
         transient=transient,
         null=arrays.replace(null & (run.evidence > search.null.evidence), run, search.null),
     )
+    finished = (now.starts == 1) | (_is_exhausted(now, after, tie, effort) & (after.tried >= _LEAST_TRIES))
+    return after._replace(
+        round=jnp.where(finished, _next_round(after, remembers), after.round),
+        tried=jnp.where(finished, 0, after.tried),
+        confirmed=jnp.where(finished, 0, after.confirmed),
+    )
 
 
-def _next_round(search: _Search, best: _Run, free: _Run, remembers: Array) -> Array:
-    """The next round that could better these runs."""
+def _is_exhausted(now: Round, search: _Search, tie: Array, effort: Array) -> Array:
+    """Whether more of this round's runs would be wasted. Merits within `tie` differ only by chance."""
+    best = search.best
+    ran_out = search.tried >= effort * now.laps * now.starts
+    settled = search.confirmed >= effort * now.patience
+
+    achieved = best.merit - search.null.merit
+    trailing = (achieved > _OUTCLASSING) & (search.transient.merit - search.null.merit < achieved / 2)
+    outclassed = trailing & (search.tried >= _FIRST_DECAYS)
+    # The decays' second lap is only to second a wavelet that one start alone has found.
+    seconded = (search.tried >= effort * now.starts) & (search.votes >= _LEAST_VOTES)
+
+    lead = best.merit - jnp.maximum(search.free.merit, search.null.merit)
+    beaten = (best.transient.height != 0) & (lead > _LEAD * tie)
+    return ran_out | settled | (now.decays & (outclassed | seconded)) | (now.rival & beaten)
+
+
+def _next_round(search: _Search, remembers: Array) -> Array:
+    """The next round that could better the runs so far."""
+    best = search.best
     smoothness = starts.smoothness(best.wavelet)
-    thrifty = free.event_count < _PARSIMONY * best.event_count - 1
+    thrifty = search.free.event_count < _PARSIMONY * best.event_count - 1
     rivalled = ~best.rigid | best.strained | thrifty | (smoothness >= _SMOOTH)
     rough = (smoothness < _ROUGH) & (best.evidence > search.null.evidence + _PLAIN_EVIDENCE)
     wanted = jnp.stack([(rivalled | (not row.rival)) & ((remembers & ~rough) | (not row.decays)) for row in ROUNDS])

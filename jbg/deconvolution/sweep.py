@@ -43,7 +43,7 @@ def sweep(
     plan = planning.plan_of(rules, problem, state, errors, manner, uniform[1:])
     taps = len(state.wavelet)
     sites = len(problem.possible)
-    active = plan.active
+    active = plan.scanner.sites
     first = plan.width - (uniform[0] * active).astype(jnp.int32)
     windows = lax.div(plan.width + sites - first + active - 1, active)
     due, chances = screening.due_windows(rules, state, plan, errors, first, windows, seed)

@@ -120,4 +120,5 @@ def _leaders(place: np.ndarray, mass: np.ndarray, reach: np.ndarray) -> tuple[np
 
 
 def _gap(places: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Apart, since mypy takes minutes over NumPy calls within NumPy calls."""
     return abs(places[second] - places[first])

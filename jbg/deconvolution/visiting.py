@@ -105,7 +105,7 @@ def _move(
     near = listing(kinds != Kind.NONE)
 
     def count_inside(index: Array, bounds: Array) -> Array:
-        edges = jnp.stack([jnp.int32(reach), reach + plan.active])
+        edges = jnp.stack([jnp.int32(reach), reach + plan.scanner.sites])
         return bounds + (arrays.at(near.places, index) < edges)
 
     first, last = lax.fori_loop(jnp.int32(0), near.length, count_inside, jnp.zeros(2, jnp.int32))

@@ -62,7 +62,7 @@ def _fit(most_steps: int, given: Observed, wavelet: Array, variances: Array, noi
     start = jnp.append(wavelet / tap_unit, jnp.log(noise_var / unit / unit))
     end = descent.minimum(loss, start, tolerance, most_steps)
     status = scaling.outcome(status, end.place)
-    converged = jnp.max(jnp.abs(end.gradient)) < 100 * tolerance
+    converged = end.steepness < 100 * tolerance
     status = _outcomes.first_status((failed(status), status), (~converged, Status.NOT_CONVERGED))
     likelihood = -len(trace) * end.loss - jnp.sum(weights > 0) * jnp.log(unit)
     result = end.place[:-1] * tap_unit, jnp.exp(end.place[-1]) * unit * unit, likelihood
