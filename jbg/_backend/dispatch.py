@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jbg._backend import batching, compiling, devices, stored
 from jbg._backend.batching import Kernel
 from jbg._backend.entry import standard_promotion
 
 _IN_FLIGHT = 64  # calls ahead of the one being read, so that no core waits for a slow replicate
+# XLA takes milliseconds to set up a call of a large program, so a call takes this many replicates, if they are small.
+_MOST_ROWS, _MOST_BYTES = 8, 1 << 18
 _COMPILERS = ThreadPoolExecutor(3)
 _REHEARSING = ContextVar("rehearsing", default=False)
 
@@ -33,7 +35,7 @@ class _Signature(NamedTuple):
 
 
 class _Program(NamedTuple):
-    """The shapes of a kernel's results for one replicate, and the kernel on its way to being compiled."""
+    """The shapes of a call's results, with a row for each replicate that it has room for; and its compilation."""
 
     like: Any
     compilation: Future
@@ -92,23 +94,34 @@ def tracing(*values: Any) -> bool:
 
 def _each_row(program: _Program, leaves: list[np.ndarray]) -> Any:
     size = len(leaves[0])
-    out = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape), leaf.dtype), program.like)
+    room = jax.tree.leaves(program.like)[0].shape[0]
+    out = jax.tree.map(lambda leaf: _aligned((size, *leaf.shape[1:]), leaf.dtype), program.like)
     compiled = program.compilation.result()
 
-    def fill(row: int) -> None:
+    def fill(rows: range) -> None:
+        filled_up = np.resize(rows, room)
         with devices.on_host(program.precise):
-            result = compiled(*(leaf[row] for leaf in leaves))
+            result = compiled(np.int32(len(rows)), *(leaf[filled_up] for leaf in leaves))
         for whole, part in zip(jax.tree.leaves(out), jax.tree.leaves(result), strict=True):
-            whole[row] = np.asarray(part)
+            whole[rows.start : rows.stop] = np.asarray(part)[: len(rows)]
 
     cores = devices.host_cores()
     threads = ThreadPoolExecutor(cores)
     try:
-        for call in ahead((threads.submit(fill, row) for row in range(size)), _IN_FLIGHT * cores):
+        for call in ahead((threads.submit(fill, rows) for rows in _shares(size, room, cores)), _IN_FLIGHT * cores):
             call.result()
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
     return out
+
+
+def _shares(size: int, room: int, cores: int) -> Iterator[range]:
+    """The rows of each call. They get fewer toward the end, so that the cores finish together."""
+    start = 0
+    while start < size:
+        count = min(max((size - start) // (2 * cores), 1), room)
+        yield range(start, start + count)
+        start += count
 
 
 def _called_back(program: _Program, leaves: list[Array]) -> Any:
@@ -147,10 +160,29 @@ def _program(kernel: Kernel, signature: _Signature) -> _Program:
     with devices.on_host(signature.precise):
         if kept := stored.find(entry):
             return _Program(kept.like, _COMPILERS.submit(kept.load), signature.precise)
-        lowered = jax.jit(one).lower(*signature.shapes)
+        lowered = _lowered_loop(one, signature.shapes)
     settings = compiling.quick_options()
     compilation = _COMPILERS.submit(lambda: stored.save(entry, lowered.compile(settings)))
     return _Program(lowered.out_info, compilation, signature.precise)
+
+
+def _lowered_loop(function: Callable[..., Any], shapes: tuple) -> jax.stages.Lowered:
+    """A program of a count and rows of arguments, which applies the function to that many of them."""
+    one = jax.jit(function)  # traced once, for the shapes and for the loop
+    like = one.eval_shape(*shapes)
+    row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((shapes, like)))
+    room = min(max(_MOST_BYTES // row_bytes, 1), _MOST_ROWS)
+
+    def loop(count: Array, *rows: Array) -> Any:
+        def fill(index: Array, out: Any) -> Any:
+            result = one(*(lax.dynamic_index_in_dim(leaf, index, keepdims=False) for leaf in rows))
+            return jax.tree.map(lambda whole, part: lax.dynamic_update_index_in_dim(whole, part, index, 0), out, result)
+
+        blank = jax.tree.map(lambda leaf: jnp.zeros((room, *leaf.shape), leaf.dtype), like)
+        return lax.fori_loop(jnp.int32(0), count, fill, blank)
+
+    rows = (jax.ShapeDtypeStruct((room, *leaf.shape), leaf.dtype) for leaf in shapes)
+    return jax.jit(loop).lower(jax.ShapeDtypeStruct((), np.int32), *rows)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -159,7 +191,7 @@ def _is_key(leaf: Any) -> bool:
 
 def _blank(like: Any, size: int) -> Any:
     """A batch of zeros that take no memory."""
-    return jax.tree.map(lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), (size, *leaf.shape)), like)
+    return jax.tree.map(lambda leaf: np.broadcast_to(np.zeros((), leaf.dtype), (size, *leaf.shape[1:])), like)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
