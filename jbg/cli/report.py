@@ -130,7 +130,8 @@ def _spacing(job: Job) -> str:
     if recording.unit == "samples":
         return "with no sample rate"
     mean = "" if recording.positions is None else " on average"
-    return f"{abs(recording.intervals[job.rows[0]]):.6g} {recording.unit.partition(' since')[0]} apart{mean}"
+    interval = abs(recording.intervals[job.rows[0]])
+    return f"{interval:.6g} {recording.unit.partition(' since')[0]} apart{mean}"
 
 
 def _counted(count: int, noun: str) -> str:

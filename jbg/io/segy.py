@@ -66,7 +66,9 @@ def read_segy(path: Path, _: Layout) -> Recording:
         raise ValueError(f"it is cut short: its size does not fit traces of {frame.length} samples")
     traces = frame.traces(path)
     # Before revision 1 the scalar's bytes were free for any use.
-    scalar = np.where(np.isin(np.abs(traces["scalar"]), _SCALARS) & (revision > 0), traces["scalar"], 1)
+    sizes = np.abs(traces["scalar"])
+    defined = np.isin(sizes, _SCALARS) & (revision > 0)
+    scalar = np.where(defined, traces["scalar"], 1)
     starts = traces["delay"] * np.maximum(scalar, 1.0) / np.maximum(-scalar, 1)
     # Past 32,767 an interval may be a negative number that means none, so a smaller one comes first.
     intervals = sorted([field("H", 3217), int(traces["interval"][0])], key=lambda interval: interval > 32767)

@@ -29,7 +29,8 @@ def moments_of(values: np.ndarray, kept: Any = True) -> Moments:
     kept = np.broadcast_to(kept, values.shape)
     size = kept.sum(0)
     mean = np.sum(values, 0, float, where=kept) / np.maximum(size, 1)
-    deviations = np.where(kept, values - np.asarray(mean)[None], 0)
+    centred = values - np.asarray(mean)[None]
+    deviations = np.where(kept, centred, 0)
     squares = deviations * deviations
     return Moments(size.astype(float), mean, squares.sum(0), (squares * deviations).sum(0), (squares * squares).sum(0))
 
