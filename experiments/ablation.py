@@ -84,7 +84,7 @@ ABLATIONS = {
             "wavelet_prior.simplified": to(lambda wavelet, _: (wavelet, 0, 0.0)),
         },
     ),
-    "variations": Ablation(("ringing",), {"search.ROUNDS": lambda rounds: (*rounds[:2], *rounds[3:])}),
+    "variations": Ablation(("ringing",), {"search.ROUNDS": lambda rounds: (*rounds[:3], *rounds[4:])}),
     "coloured starts": Ablation(
         ("steep_drift",),
         stages(lambda stage: stage._replace(white=jnp.where(stage.events, jnp.maximum(stage.white, 3), 0))),

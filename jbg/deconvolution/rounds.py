@@ -23,6 +23,7 @@ class Parent(IntEnum):
     BEST = 0
     FREE = 1  # the best with free events
     TRANSIENT = 2  # the best with a rise and a decay
+    TAPS = 3  # the best without one
 
 
 class Start(NamedTuple):
@@ -43,7 +44,7 @@ class Start(NamedTuple):
     phase: Any = 0.0
     width: Any = 1.0
     free: Any = 0.0
-    parent: Any = Parent.BEST
+    parent: Any = Parent.TAPS
     inherits: Any = False
     white: Any = False
 
@@ -52,7 +53,8 @@ class Round(NamedTuple):
     """Starts that are tried in turn, `laps` times at most, until `patience` runs in a row have confirmed the parent.
 
     A fresh start confirms it by matching it, and any other by not beating it. A round for the `rival` is skipped
-    where free events are clearly no match for rigid ones, and one of `decays` where the data have no long memory.
+    where free events are clearly no match for rigid ones, one of `decays` where the data have no long memory, and one
+    for `positive` events where they may have either sign.
     """
 
     starts: Any
@@ -61,6 +63,7 @@ class Round(NamedTuple):
     fresh: bool = False
     rival: bool = False
     decays: bool = False
+    positive: bool = False
 
 
 _RIGID = Stage(rigid=True, cooling=1.5, settling=8, white=3, held=0)
@@ -72,9 +75,11 @@ _DENSE = _RIGID._replace(cooling=1.15, settling=60, white=40, held=4)
 _DECAYING = PATIENT._replace(held=4)
 # While only the largest events are in, a wavelet that is let go takes a burst of them for one slow rise.
 _BURSTING = _SLOW._replace(cooling=1.2, white=0, held=12)
+_FIRST_DECAY = Round([Start(Source.TRANSIENT, _BURSTING, width=0.3, parent=Parent.TRANSIENT)], decays=True)
 
 ROUNDS = (
     Round([Start(Source.PARENT, schedule.NULL_MODEL)]),
+    _FIRST_DECAY._replace(positive=True),
     Round(
         [
             Start(Source.WINDOW, _RIGID, k=0),
@@ -102,7 +107,7 @@ ROUNDS = (
         patience=8,
     ),
     Round([Start(Source.PARENT, _FREE)]),
-    Round([Start(Source.TRANSIENT, _BURSTING, width=0.3, parent=Parent.TRANSIENT)], decays=True),
+    _FIRST_DECAY,
     Round(
         [
             Start(Source.PARENT, PATIENT, parent=Parent.FREE),
@@ -122,15 +127,15 @@ ROUNDS = (
             Start(Source.TRANSIENT, _DECAYING._replace(white=0), width=0.2, parent=Parent.TRANSIENT),
             Start(Source.TRANSIENT, _DECAYING._replace(white=0), width=1.5, parent=Parent.TRANSIENT),
             Start(Source.TRANSIENT, _RIGID._replace(white=0, held=2, settling=16), width=0.05, parent=Parent.TRANSIENT),
+            Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT),
+            Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT, free=0.5),
             Start(Source.TRANSIENT, _DENSE, width=0.15, parent=Parent.TRANSIENT),
             Start(Source.PARENT, _BURSTING, parent=Parent.TRANSIENT),
             Start(Source.PARENT, _DENSE, parent=Parent.TRANSIENT, white=True),
-            Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT),
-            Start(Source.PARENT, _DECAYING, parent=Parent.TRANSIENT, free=0.5),
         ],
         laps=2,
         patience=8,
         decays=True,
     ),
-    Round([Start(Source.PARENT, _SLOW, inherits=True)]),
+    Round([Start(Source.PARENT, _SLOW, parent=Parent.BEST, inherits=True)]),
 )

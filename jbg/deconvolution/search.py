@@ -33,8 +33,9 @@ _FIRST_RUNS, _HOPELESS = 4, 4.0
 _DOWNWARD_SCORE = 1.5  # standard errors of skew, short of which a rise and a decay is taken to point up
 # Decays are given up if this many runs gain under half of what free taps do, and those gain this much.
 _FIRST_DECAYS, _OUTCLASSING = 3, 300.0
-_LEAD = 2.0  # Free taps stop rivalling a decay that leads them by this many times what chance does.
-_SAME_SHAPE = 0.95  # a correlation
+_LEAD = 2.0  # Free taps stop rivalling a decay that leads them by this many times what chance does,
+_QUICK_DECAYS = 5  # and so do the slow runs for dense events, if this many before them have not bettered it.
+_SAME_SHAPE, _SAME_WAVELET = 0.95, 0.995  # correlations
 _LEAST_VOTES = 2
 _LEAST_TRIES = 2  # in a round of several starts, however little the effort
 _WINDOWS_A_LAP, _PHASE_A_LAP = 5, 0.1  # With more effort the fresh starts come round again, moved on by these.
@@ -84,6 +85,7 @@ class _Search(NamedTuple):
     best: _Run
     free: _Run
     transient: _Run
+    taps: _Run
     null: _Run
 
 
@@ -126,6 +128,7 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         best=none,
         free=none,
         transient=none,
+        taps=none,
         null=none,
     )
     attempt = partial(_attempt, rules, problem, seed, effort, remembers)
@@ -169,7 +172,7 @@ def _attempt(rules: Rules, problem: Problem, seed: Array, effort: Array, remembe
     state, _ = schedule.run(rules, Wavelet.MAXIMISE, problem, streams.fold_in(seed, search.runs), state, start.stage)
     simplified, cost = wavelet.simplified(state)
     run = single_kernel(partial(_appraised, rules))(problem, state, start.stage, search.null, simplified, cost)
-    return single_kernel(_after)(search, start, parent, run, effort, remembers)
+    return single_kernel(partial(_after, rules))(search, start, parent, run, effort, remembers)
 
 
 def _appraised(
@@ -216,6 +219,7 @@ def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
     start = schedule.row_of([start for row in ROUNDS for start in row.starts], earlier + place)
     parent = arrays.replace(start.parent == Parent.FREE, search.free, search.best)
     parent = arrays.replace(start.parent == Parent.TRANSIENT, search.transient, parent)
+    parent = arrays.replace(start.parent == Parent.TAPS, search.taps, parent)
 
     stage = arrays.select(start.inherits & ~parent.rigid, PATIENT._replace(settling=start.stage.settling), start.stage)
     lead = search.best.merit - search.white_merit
@@ -283,7 +287,9 @@ def _varied(start: Start, parent: _Run, null: _Run) -> Array:
     return starts.tapered(found, start.width.astype(values.dtype))
 
 
-def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array, remembers: Array) -> _Search:
+def _after(
+    rules: Rules, search: _Search, start: Start, parent: _Run, run: _Run, effort: Array, remembers: Array
+) -> _Search:
     """The search once a run has ended."""
     now = _round(search.round)
     null = run.event_count == 0
@@ -294,13 +300,16 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
     best = arrays.replace(taken, run, search.best)
     free = arrays.replace(~run.rigid & (merit > search.free.merit), run, search.free)
 
-    same_shape = starts.likeness(run.wavelet, search.best.wavelet) > _SAME_SHAPE
-    votes = jnp.where(same_shape, search.votes + (start.source != Source.PARENT), jnp.where(taken, 1, search.votes))
+    likeness = starts.likeness(run.wavelet, search.best.wavelet)
+    seconds = search.votes + (start.source != Source.PARENT)
+    votes = jnp.where(likeness > _SAME_SHAPE, seconds, jnp.where(taken, 1, search.votes))
     gain = merit - jnp.where(run.rigid & (start.parent == Parent.FREE), search.best.merit, parent.merit)
-    confirmed = jnp.where(
-        gain > density.SAME_EVIDENCE, 0, search.confirmed + (~now.fresh | (gain > -density.SAME_EVIDENCE))
-    )
-    transient = arrays.replace((run.transient.height != 0) & (merit > search.transient.merit), run, search.transient)
+    # Runs that end with one wavelet still differ in their events, which is not what the search is for.
+    unchanged = ~null & (starts.likeness(run.wavelet, parent.wavelet) > _SAME_WAVELET)
+    betters = gain > jnp.where(unchanged, tie, density.SAME_EVIDENCE)
+    confirms = ~now.fresh | unchanged | (gain > -density.SAME_EVIDENCE)
+    confirmed = jnp.where(betters, 0, search.confirmed + confirms)
+    decays = run.transient.height != 0
     support = density.support(run.evidence, run.event_count)
     after = _Search(
         round=search.round,
@@ -313,12 +322,13 @@ def _after(search: _Search, start: Start, parent: _Run, run: _Run, effort: Array
         most_support=jnp.fmax(search.most_support, jnp.where(null, -jnp.inf, support)),
         best=best,
         free=free,
-        transient=transient,
+        transient=arrays.replace(decays & (merit > search.transient.merit), run, search.transient),
+        taps=arrays.replace(~decays & (merit > search.taps.merit + _LEAST_GAIN), run, search.taps),
         null=arrays.replace(null & (run.evidence > search.null.evidence), run, search.null),
     )
     finished = (now.starts == 1) | (_is_exhausted(now, after, tie, effort) & (after.tried >= _LEAST_TRIES))
     return after._replace(
-        round=jnp.where(finished, _next_round(after, remembers), after.round),
+        round=jnp.where(finished, _next_round(rules, after, remembers), after.round),
         tried=jnp.where(finished, 0, after.tried),
         confirmed=jnp.where(finished, 0, after.confirmed),
     )
@@ -336,18 +346,24 @@ def _is_exhausted(now: Round, search: _Search, tie: Array, effort: Array) -> Arr
     # The decays' second lap is only to second a wavelet that one start alone has found.
     seconded = (search.tried >= effort * now.starts) & (search.votes >= _LEAST_VOTES)
 
-    lead = best.merit - jnp.maximum(search.free.merit, search.null.merit)
-    beaten = (best.transient.height != 0) & (lead > _LEAD * tie)
-    return ran_out | settled | (now.decays & (outclassed | seconded)) | (now.rival & beaten)
+    lead = best.merit - jnp.maximum(search.taps.merit, search.null.merit)
+    decay_leads = (best.transient.height != 0) & (lead > _LEAD * tie)
+    unbeaten = decay_leads & (search.confirmed >= effort * _QUICK_DECAYS) & (search.votes >= _LEAST_VOTES)
+    return ran_out | settled | jnp.where(now.decays, outclassed | seconded | unbeaten, decay_leads)
 
 
-def _next_round(search: _Search, remembers: Array) -> Array:
+def _next_round(rules: Rules, search: _Search, remembers: Array) -> Array:
     """The next round that could better the runs so far."""
     best = search.best
     smoothness = starts.smoothness(best.wavelet)
     thrifty = search.free.event_count < _PARSIMONY * best.event_count - 1
     rivalled = ~best.rigid | best.strained | thrifty | (smoothness >= _SMOOTH)
     rough = (smoothness < _ROUGH) & (best.evidence > search.null.evidence + _PLAIN_EVIDENCE)
-    wanted = jnp.stack([(rivalled | (not row.rival)) & ((remembers & ~rough) | (not row.decays)) for row in ROUNDS])
+
+    def is_wanted(row: Round) -> Array:
+        allowed = rules.positive or not row.positive
+        return allowed & (rivalled | (not row.rival)) & ((remembers & ~rough) | (not row.decays))
+
+    wanted = jnp.stack([is_wanted(row) for row in ROUNDS])
     numbers = jnp.arange(len(ROUNDS), dtype=jnp.int32)
     return jnp.min(jnp.where(wanted & (numbers > search.round), numbers, len(ROUNDS)))
