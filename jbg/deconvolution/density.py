@@ -115,13 +115,13 @@ def chance_spread(event_count: Array) -> Array:
     return SAME_EVIDENCE * jnp.sqrt(1.0 + event_count)
 
 
-def _has_groups(state: State) -> Array:
-    """Whether more events closely follow another than a Poisson process could well have."""
+def _has_groups(state: State, score: float) -> Array:
+    """Whether more events closely follow another than a Poisson process has, by this many deviations."""
     count = jnp.sum(state.counts)
     reach = jnp.floor(model.GROUP_DURATIONS * state.shapes.geometry.duration)
     gaps, listed = _gaps(state)
     chance = -jnp.expm1(-reach * count / jnp.sum(noise.counted(state)))
-    plausible = count * chance + _GROUPING_SCORE * jnp.sqrt(1 + count * chance * (1 - chance))
+    plausible = count * chance + score * jnp.sqrt(1 + count * chance * (1 - chance))
     return jnp.sum(listed & (gaps <= reach), dtype=count.dtype) > plausible
 
 
@@ -131,13 +131,13 @@ def has_overlaps(state: State) -> Array:
     return jnp.any(listed & ((gaps < len(state.wavelet)) | (state.shapes.decay**gaps > model.FADED)))
 
 
-def is_strained(problem: Problem, state: State) -> Array:
+def is_strained(problem: Problem, state: State, score: float = _GROUPING_SCORE) -> Array:
     """Whether the events come in groups, or need faults of the noise that the trace did not show at first.
 
     Rigid events that do so have not shown that free ones would do no better.
     """
     faulty = jnp.any(state.repairs.wild & ~problem.suspect) | (state.tuning.regime_cost > 0)
-    return faulty | _has_groups(state)
+    return faulty | _has_groups(state, score)
 
 
 def _gaps(state: State) -> tuple[Array, Array]:
