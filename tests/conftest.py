@@ -15,6 +15,7 @@ SHARED = Path(__file__).parents[2] / "shared"
 def one_compilation_for_all_workers(tmp_path_factory, worker_id):
     folder = tmp_path_factory.getbasetemp()
     jax.config.update("jax_compilation_cache_dir", str((folder if worker_id == "master" else folder.parent) / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)

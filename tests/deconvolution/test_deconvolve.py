@@ -67,6 +67,8 @@ def test_a_given_wavelet_keeps_its_scale_and_errors_are_honest():
 
 def test_batch_vmap_and_loop_agree_and_nothing_compiles_twice(compilations):
     traces, other = (jnp.asarray(planted(seed, 4)[0]) for seed in (2, 3))
+    clean, signal = planted(8, 1, 0)
+    traces = traces.at[0].set(clean[0])
     keys = jax.random.split(KEY, 4)
     batch = blind(traces)
     compilations.clear()
@@ -76,6 +78,8 @@ def test_batch_vmap_and_loop_agree_and_nothing_compiles_twice(compilations):
     np.testing.assert_array_equal(looped, batch.signal)
     mapped = quick_jit(jax.vmap(lambda key, trace: jbg.deconvolve(key, trace, TAPS)))(keys, traces)
     np.testing.assert_allclose(mapped.signal, batch.signal, atol=1e-5)
+    assert not mapped.status.any()
+    np.testing.assert_allclose(np.roll(mapped.signal[0], -2), signal[0], atol=1e-3)
 
 
 def test_bad_traces_get_a_status_and_leave_the_rest_alone():
@@ -139,10 +143,6 @@ def test_noise_free_data_give_the_spikes_without_x64():
     assert fit.signal.dtype == np.float32 and not jax.config.jax_enable_x64 and not fit.status.any()
     np.testing.assert_allclose(fit.signal, signal, atol=1e-3)
     assert_finds(blind(traces[:2]), signal[:2])
-    inside = quick_jit(lambda traces: jbg.deconvolve(KEY, traces, wavelet=WAVELET))(traces)
-    assert not inside.status.any()
-    np.testing.assert_allclose(inside.signal, signal, atol=1e-3)
-    assert_finds(inside, signal, shift=0)
 
 
 def test_probabilities_are_calibrated_under_a_band_limited_wavelet():
@@ -183,6 +183,15 @@ def test_arrivals_between_samples_are_timed_to_the_cramer_rao_bound_with_honest_
     # Noise alone lends an echo a misfit of one squared score in its energy.
     energy = np.sum(jbg.ricker(0.1) ** 2) / 0.02**2
     assert table["misfit"][plain].mean() < 1 / energy and table["misfit"][plain].max() < 4**2 / energy
+
+
+def test_a_few_clean_echoes_between_samples_are_never_told_as_pairs_on_the_grid():
+    rng = np.random.default_rng(0)
+    times = np.array([50, 110, 170, 230]) + rng.uniform(-1, 1, (150, 4))
+    fit = known_ricker(ricker_echoes(times, np.ones(4)) + 0.01 * rng.normal(size=(150, N)))
+    table = jbg.events(fit)
+    np.testing.assert_allclose(table["time"][np.abs(table["amplitude"]) > 0.1], times.ravel(), atol=0.1)
+    assert not fit.status.any()
 
 
 def test_echoes_of_varying_shape_are_one_row_each_and_their_misfit_says_so():
