@@ -21,7 +21,7 @@ from scipy.signal import hilbert
 import jbg
 from experiments import family, recordings
 from experiments.common import main
-from jbg.deconvolution import model
+from jbg.deconvolution import model, rounds
 
 Change = Callable[[Any], Any]
 _TRACES = {"table1": 300, "band_limited": 60, "field": 30, "ringing": 40}
@@ -48,6 +48,12 @@ def only(rigid: bool) -> dict[str, Change]:
 
 def stages(change: Change) -> dict[str, Change]:
     return {"schedule.with_effort": lambda with_effort: lambda stage, effort: change(with_effort(stage, effort))}
+
+
+def without_rounds(dropped: Callable[[rounds.Round], bool]) -> dict[str, Change]:
+    return {
+        "search.rounds_for": lambda rounds_for: lambda rules: [row for row in rounds_for(rules) if not dropped(row)]
+    }
 
 
 def unchanged(field: str) -> Change:
@@ -84,7 +90,7 @@ ABLATIONS = {
             "wavelet_prior.simplified": to(lambda wavelet, _: (wavelet, 0, 0.0)),
         },
     ),
-    "variations": Ablation(("ringing",), {"search.ROUNDS": lambda rounds: (*rounds[:3], *rounds[4:])}),
+    "variations": Ablation(("ringing",), without_rounds(lambda row: row is rounds.VARIATIONS)),
     "coloured starts": Ablation(
         ("steep_drift",),
         stages(lambda stage: stage._replace(white=jnp.where(stage.events, jnp.maximum(stage.white, 3), 0))),
@@ -95,12 +101,10 @@ ABLATIONS = {
     "ceilings on bursts": Ablation(("acrylic",), {"model.BURST_COST": to(0.0)}),
     "half-cycle hops": Ablation(("acrylic",), {"moves._HOPPING_SHARE": to(0.0)}),
     "weight after a rail": Ablation(("acrylic",), {"tuning._RAIL_DOUBT": to(1.0)}),
-    "rises and decays": Ablation(
-        ("calcium",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.decays)}
-    ),
+    "rises and decays": Ablation(("calcium",), without_rounds(lambda row: row.decays)),
     "bursts of decays": Ablation(("calcium",), {"density._MOST_BURST_SNR": to(0.0)}),
     "shared tails": Ablation(("calcium",), {"density._shared_tails": to(lambda _: 0.0)}),
-    "the free rival": Ablation(("steel",), {"search.ROUNDS": lambda rounds: tuple(r for r in rounds if not r.rival)}),
+    "the free rival": Ablation(("steel",), without_rounds(lambda row: row.rival)),
 }
 
 

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ class Start(IntEnum):
     RIVAL = 1  # a pilot with free events, which is run unless the rigid ones lost much by being freed
     RETRIED = 2  # one that is run only if the best so far is free
     FREED = 3  # and one from the best rigid pilot with its events set free
-    RETUNED = 4  # the best pilot goes on under its own repulsion, which merges thickets, and sets it again
+    RETUNED = 4  # a best pilot that is free goes on under its own repulsion, which merges thickets, and resets it
     BEST = 5  # a chain from where the best pilot ended
     AFRESH = 6  # from no events, but rigid or free, and white or coloured, as that pilot was
     FURTHER = 7  # the same, and run only if those two differ
@@ -35,7 +35,7 @@ class Start(IntEnum):
 class Row(NamedTuple):
     """A run, with its stage for rigid events and for free ones. A pilot has the same in both."""
 
-    start: Start
+    start: Any
     rigid: Stage
     free: Stage
 
@@ -56,7 +56,7 @@ SCHEDULE = (
     _pilot(_FREE._replace(settling=8, white=0, reluctance=0.0), Start.FREED),
     _pilot(_FREE, Start.RIVAL),
     _pilot(_FREE._replace(cooling=1.2, reluctance=5.0), Start.RETRIED),
-    Row(Start.RETUNED, _RIGID._replace(settling=0, climbs=0), _FREE._replace(settling=12, white=0, reluctance=0.0)),
+    _pilot(_FREE._replace(settling=12, white=0, reluctance=0.0), Start.RETUNED),
     Row(
         Start.BEST,
         _RIGID_CHAIN._replace(settling=1, white=0),
@@ -75,10 +75,11 @@ _UNGROUPED_SCORE = 0.5  # deviations of chance. Rigid events that are grouped by
 
 
 class Averaged(NamedTuple):
-    """`disagreement` is the visible energy of the signal in which the chains' means differ."""
+    """`disagreement` is the energy in which the chains' means differ, with each site weighed by `visible`."""
 
     mean: Tally
     spikeless: Array
+    visible: Array
     disagreement: Array
     evidence: Array
 
@@ -112,11 +113,13 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
     def run(now: _Progress, index: Array) -> tuple[_Progress, Outcome]:
         row = schedule.row_of(SCHEDULE, index)
         stage = _stage(row, now.best, learned, effort)
-        due = (stage.settling > 0) & _is_due(row, stage, now, learned)
+        due = _is_due(row, stage, now, learned)
         outcome = Outcome(nothing, evidence=lowest, event_count=jnp.zeros_like(lowest))
         best, outcome = arrays.when(due, lambda _: attempt(now.best, index, row, stage), (now.best, outcome))
         first = jnp.where(row.start == Start.BEST, outcome.mean.signal, now.first)
-        differs = jnp.where(row.start == Start.AFRESH, consensus.differs(outcome.mean, first, visible), now.differs)
+        differs = arrays.when(
+            row.start == Start.AFRESH, lambda _: consensus.differs(outcome.mean, first, visible), now.differs
+        )
         return _Progress(best, first, differs), outcome
 
     def attempt(best: _Pilot, index: Array, row: Row, stage: Stage) -> tuple[_Pilot, Outcome]:
@@ -129,8 +132,9 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
         best = best._replace(null_evidence=jnp.where(stage.events, best.null_evidence, evidence))
         merit = density.merit(rules, evidence, best.null_evidence, end)
         wins = jnp.where(row.start <= Start.FREED, merit > best.merit, row.start == Start.RETUNED)
-        unrivalled = (merit < best.merit - _DECISIVE_ODDS) & ~density.is_strained(problem, best.state, _UNGROUPED_SCORE)
-        best = best._replace(rivalled=jnp.where(row.start == Start.FREED, ~unrivalled, best.rivalled))
+        best = best._replace(
+            rivalled=arrays.when(row.start == Start.FREED, lambda _: _is_rivalled(problem, best, merit), best.rivalled)
+        )
 
         def ended(best: _Pilot) -> _Pilot:
             coloured = jnp.where(row.start <= Start.RETRIED, stage.white == 0, best.coloured)
@@ -144,6 +148,12 @@ def average(rules: Rules, problem: Problem, key: Array, learned: Learned, effort
     return _verdict(outcomes, visible, learned.status)
 
 
+def _is_rivalled(problem: Problem, rigid: _Pilot, freed_merit: Array) -> Array:
+    """Whether free events might still beat the best rigid pilot."""
+    lost_much = freed_merit < rigid.merit - _DECISIVE_ODDS
+    return ~lost_much | density.is_strained(problem, rigid.state, _UNGROUPED_SCORE)
+
+
 def _is_due(row: Row, stage: Stage, now: _Progress, learned: Learned) -> Array:
     """Whether this row could change the result."""
     best = now.best
@@ -153,6 +163,7 @@ def _is_due(row: Row, stage: Stage, now: _Progress, learned: Learned) -> Array:
         Start.FREED: best.merit > -jnp.inf,
         Start.RIVAL: best.rivalled,
         Start.RETRIED: ~best.state.rigid,
+        Start.RETUNED: ~best.state.rigid,
         Start.FURTHER: now.differs,
     }
     return ~ruled_out & jnp.select([row.start == start for start in conditions], list(conditions.values()), True)
@@ -201,6 +212,7 @@ def _verdict(outcomes: Outcome, visible: Array, search_status: Array) -> Average
     return Averaged(
         mean=arrays.replace(spikeless, null, mean),
         spikeless=spikeless,
+        visible=visible,
         disagreement=disagreement,
         evidence=jnp.where(spikeless, evidence[0], jnp.max(evidence[_FIRST_CHAIN:])),
     )

@@ -4,6 +4,7 @@ One loop makes every run, so that XLA compiles a run once.
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from jbg.deconvolution import background, chain, density, echoes, noise, pooling
 from jbg.deconvolution.chain import Wavelet
 from jbg.deconvolution.model import MOST_ORDER, Problem, Rules, State, Transient
 from jbg.deconvolution.pooling import Pooled
-from jbg.deconvolution.rounds import PATIENT, ROUNDS, Parent, Round, Source, Start
+from jbg.deconvolution.rounds import PATIENT, Parent, Round, Source, Start, rounds_for
 from jbg.deconvolution.schedule import Stage
 from jbg.estimation.student_t import energetic_window
 from jbg.status import Status
@@ -131,8 +132,9 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
         taps=none,
         null=none,
     )
-    attempt = partial(_attempt, rules, problem, seed, effort, remembers)
-    search = lax.while_loop(lambda search: search.round < len(ROUNDS), attempt, first)
+    rounds = rounds_for(rules)
+    attempt = partial(_attempt, rules, rounds, problem, seed, effort, remembers)
+    search = lax.while_loop(lambda search: search.round < len(rounds), attempt, first)
     status = _outcomes.first_status(
         (~density.is_evident(search.most_support, search.null.evidence), Status.NO_SPIKES),
         (search.votes < _LEAST_VOTES, Status.DISAGREEMENT),
@@ -164,15 +166,23 @@ def find_wavelet(rules: Rules, taps: int, problem: Problem, key: Array, effort: 
     )
 
 
-def _attempt(rules: Rules, problem: Problem, seed: Array, effort: Array, remembers: Array, search: _Search) -> _Search:
+def _attempt(
+    rules: Rules,
+    rounds: Sequence[Round],
+    problem: Problem,
+    seed: Array,
+    effort: Array,
+    remembers: Array,
+    search: _Search,
+) -> _Search:
     """Make the next run. Varying a wavelet and simplifying it call libraries, which a kernel cannot."""
-    start, parent = single_kernel(_next_start)(search, effort)
+    start, parent = single_kernel(partial(_next_start, rounds))(search, effort)
     varied = _varied(start, parent, search.null)
     state = single_kernel(partial(_first_state, rules))(problem, start, parent, search.null, varied)
     state, _ = schedule.run(rules, Wavelet.MAXIMISE, problem, streams.fold_in(seed, search.runs), state, start.stage)
     simplified, cost = wavelet.simplified(state)
     run = single_kernel(partial(_appraised, rules))(problem, state, start.stage, search.null, simplified, cost)
-    return single_kernel(partial(_after, rules))(search, start, parent, run, effort, remembers)
+    return single_kernel(partial(_after, rounds))(search, start, parent, run, effort, remembers)
 
 
 def _appraised(
@@ -204,19 +214,19 @@ def _appraised(
     )
 
 
-def _round(index: Array) -> Round:
+def _round(rounds: Sequence[Round], index: Array) -> Round:
     """A round, with the number of its starts in place of them."""
-    return schedule.row_of([row._replace(starts=len(row.starts)) for row in ROUNDS], index)
+    return schedule.row_of([row._replace(starts=len(row.starts)) for row in rounds], index)
 
 
-def _next_start(search: _Search, effort: Array) -> tuple[Start, _Run]:
+def _next_start(rounds: Sequence[Round], search: _Search, effort: Array) -> tuple[Start, _Run]:
     """The next start, and its parent."""
-    now = _round(search.round)
+    now = _round(rounds, search.round)
     earlier = schedule.row_of(
-        [sum(len(row.starts) for row in ROUNDS[:index]) for index in range(len(ROUNDS))], search.round
+        [sum(len(row.starts) for row in rounds[:index]) for index in range(len(rounds))], search.round
     )
     lap, place = jnp.divmod(search.tried, now.starts)
-    start = schedule.row_of([start for row in ROUNDS for start in row.starts], earlier + place)
+    start = schedule.row_of([start for row in rounds for start in row.starts], earlier + place)
     parent = arrays.replace(start.parent == Parent.FREE, search.free, search.best)
     parent = arrays.replace(start.parent == Parent.TRANSIENT, search.transient, parent)
     parent = arrays.replace(start.parent == Parent.TAPS, search.taps, parent)
@@ -288,15 +298,15 @@ def _varied(start: Start, parent: _Run, null: _Run) -> Array:
 
 
 def _after(
-    rules: Rules, search: _Search, start: Start, parent: _Run, run: _Run, effort: Array, remembers: Array
+    rounds: Sequence[Round], search: _Search, start: Start, parent: _Run, run: _Run, effort: Array, remembers: Array
 ) -> _Search:
     """The search once a run has ended."""
-    now = _round(search.round)
+    now = _round(rounds, search.round)
     null = run.event_count == 0
     merit = jnp.where(null, -jnp.inf, run.merit)
     # The last run is the slowest, so it wins ties.
     tie = density.chance_spread(run.event_count)
-    taken = merit > search.best.merit + jnp.where(search.round == len(ROUNDS) - 1, -tie, _LEAST_GAIN)
+    taken = merit > search.best.merit + jnp.where(search.round == len(rounds) - 1, -tie, _LEAST_GAIN)
     best = arrays.replace(taken, run, search.best)
     free = arrays.replace(~run.rigid & (merit > search.free.merit), run, search.free)
 
@@ -328,7 +338,7 @@ def _after(
     )
     finished = (now.starts == 1) | (_is_exhausted(now, after, tie, effort) & (after.tried >= _LEAST_TRIES))
     return after._replace(
-        round=jnp.where(finished, _next_round(rules, after, remembers), after.round),
+        round=jnp.where(finished, _next_round(rounds, after, remembers), after.round),
         tried=jnp.where(finished, 0, after.tried),
         confirmed=jnp.where(finished, 0, after.confirmed),
     )
@@ -352,7 +362,7 @@ def _is_exhausted(now: Round, search: _Search, tie: Array, effort: Array) -> Arr
     return ran_out | settled | jnp.where(now.decays, outclassed | seconded | unbeaten, decay_leads)
 
 
-def _next_round(rules: Rules, search: _Search, remembers: Array) -> Array:
+def _next_round(rounds: Sequence[Round], search: _Search, remembers: Array) -> Array:
     """The next round that could better the runs so far."""
     best = search.best
     smoothness = starts.smoothness(best.wavelet)
@@ -361,9 +371,8 @@ def _next_round(rules: Rules, search: _Search, remembers: Array) -> Array:
     rough = (smoothness < _ROUGH) & (best.evidence > search.null.evidence + _PLAIN_EVIDENCE)
 
     def is_wanted(row: Round) -> Array:
-        allowed = rules.positive or not row.positive
-        return allowed & (rivalled | (not row.rival)) & ((remembers & ~rough) | (not row.decays))
+        return (rivalled | (not row.rival)) & ((remembers & ~rough) | (not row.decays))
 
-    wanted = jnp.stack([is_wanted(row) for row in ROUNDS])
-    numbers = jnp.arange(len(ROUNDS), dtype=jnp.int32)
-    return jnp.min(jnp.where(wanted & (numbers > search.round), numbers, len(ROUNDS)))
+    wanted = jnp.stack([is_wanted(row) for row in rounds])
+    numbers = jnp.arange(len(rounds), dtype=jnp.int32)
+    return jnp.min(jnp.where(wanted & (numbers > search.round), numbers, len(rounds)))

@@ -12,18 +12,7 @@ from jbg import _outcomes
 from jbg._backend import batching, dispatch
 from jbg._backend.entry import public
 from jbg._numerics import checks
-from jbg.deconvolution import (
-    averaging,
-    background,
-    chain,
-    cleaning,
-    consensus,
-    diagnosis,
-    learning,
-    options,
-    pooling,
-    results,
-)
+from jbg.deconvolution import averaging, background, chain, cleaning, diagnosis, learning, options, pooling, results
 from jbg.deconvolution.cleaning import DEFECT_RANKS, Attempt, Defects
 from jbg.deconvolution.learning import LEARNED_RANKS, Learned
 from jbg.deconvolution.model import KnownColour, Rules
@@ -177,7 +166,7 @@ def _fit(
         mean = averaged.mean
         unfounded = learned.status == Status.NO_SPIKES
         split = background.split(rules, problem, mean, unit_wavelet, learned.decay, unfounded)
-        energy = jnp.sum(consensus.visibility(problem, unit_wavelet) * (mean.signal_square + split.signal**2))
+        energy = jnp.sum(averaged.visible * (mean.signal_square + split.signal**2))
         status = _outcomes.first_status(
             (cleaned.status != 0, cleaned.status),
             (jnp.isnan(norm), Status.BAD_PARAMETERS),

@@ -98,9 +98,7 @@ def test_work_goes_where_its_arrays_are():
         assert mixture.mgml(jax.device_put(G, host)).params.rate.devices() == {host}
 
 
-@pytest.mark.parametrize(
-    "wavelet", [G, np.convolve([1, -1], [1, 0, 0.5])], ids=["forgetful", "with a null in its spectrum"]
-)
+@pytest.mark.parametrize("wavelet", [G, [1.0, -1.0]], ids=["forgetful", "with a null in its spectrum"])
 def test_a_long_trace_s_blocks_run_abreast_and_equal_dense_algebra(x64, wavelet):
     rng = np.random.default_rng(0)
     wavelet = np.array(wavelet, float)

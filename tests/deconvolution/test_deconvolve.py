@@ -143,6 +143,10 @@ def test_noise_free_data_give_the_spikes_without_x64():
     assert fit.signal.dtype == np.float32 and not jax.config.jax_enable_x64 and not fit.status.any()
     np.testing.assert_allclose(fit.signal, signal, atol=1e-3)
     assert_finds(blind(traces[:2]), signal[:2])
+    inside = quick_jit(lambda traces: jbg.deconvolve(KEY, traces, wavelet=WAVELET))(traces)
+    assert not inside.status.any()
+    np.testing.assert_allclose(inside.signal, signal, atol=1e-3)
+    assert_finds(inside, signal, shift=0)
 
 
 def test_probabilities_are_calibrated_under_a_band_limited_wavelet():
