@@ -11,6 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 VECTOR = 8  # Arrays of a multiple of this length leave a CPU no remainder to loop over.
 CPU_LANES = 32  # XLA unrolls a shorter loop, and then does not vectorise it.
+MOST_UNROLLED = 16  # taps that an accelerator's loops are written out over; more take too long to compile
 
 
 def use_all_cores() -> None:

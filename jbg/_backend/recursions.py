@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbg._backend.compiling import single_kernel
-from jbg._backend.devices import CPU_LANES, on_cpu, unrolling
+from jbg._backend.devices import CPU_LANES, MOST_UNROLLED, on_cpu, unrolling
 
 Run = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -31,8 +31,22 @@ class _Passes(NamedTuple):
     settled: Array
 
 
-def scan(step: Run, carry: Any, inputs: Any, reverse: bool = False) -> tuple[Any, Any]:
-    return lax.scan(step, carry, inputs, reverse=reverse, unroll=unrolling(_UNROLLED_STEPS))
+def scan(step: Run, carry: Any, inputs: Any, period: int, reverse: bool = False) -> tuple[Any, Any]:
+    """`lax.scan`, where the carry's integers repeat after each `period` of steps.
+
+    An accelerator takes whole periods a turn, so that XLA knows those integers and spends no launches on them.
+    """
+    count, left = divmod(len(jax.tree.leaves(inputs)[0]), period)
+    if on_cpu() or left or period > MOST_UNROLLED:
+        return lax.scan(step, carry, inputs, reverse=reverse, unroll=unrolling(_UNROLLED_STEPS))
+
+    def turn(floats: Any, block: Any) -> tuple[Any, Any]:
+        end, outputs = lax.scan(step, _with_floats(carry, floats), block, reverse=reverse, unroll=True)
+        return _floats_of(end), outputs
+
+    blocks = jax.tree.map(lambda values: values.reshape(count, period, *values.shape[1:]), inputs)
+    floats, outputs = lax.scan(turn, _floats_of(carry), blocks, reverse=reverse, unroll=-(-_UNROLLED_STEPS // period))
+    return _with_floats(carry, floats), jax.tree.map(lambda values: lax.collapse(values, 0, 2), outputs)
 
 
 def in_blocks(run: Run, carry: Any, inputs: Any, period: int, reverse: bool = False) -> Any:
@@ -41,30 +55,37 @@ def in_blocks(run: Run, carry: Any, inputs: Any, period: int, reverse: bool = Fa
     The carry has replicates on its last axis, but for its integers, which repeat after each `period` of steps. Inputs
     and outputs with more than a number a replicate must be read and written in one chain of operations.
     """
-    first = jax.tree.leaves(inputs)[0]
-    steps = len(first)
-    if on_cpu():
-        # A lone trace gets blocks as short as a chunk does, since its derivatives have no mark.
-        replicates = max(jax.tree.leaves(carry)[0].shape[-1], CPU_LANES)
-        count = -(-steps * replicates * first.dtype.itemsize // _LOOP_BYTES)
-        length = -(-steps // count)
-        fewest = 2
-    else:
-        most = max(_BUSY_NUMBERS // sum(leaf.size for leaf in jax.tree.leaves(carry)), 1)
-        length = period * max(-(-max(steps // most, _SHORTEST_BLOCK) // period), _FEWEST_PERIODS)
-        count = -(-steps // length)
-        fewest = _FEWEST_BLOCKS
-    if count < fewest:
+    steps = len(jax.tree.leaves(inputs)[0])
+    length = _cpu_block(carry, inputs) if on_cpu() else _accelerator_block(carry, steps, period)
+    if length == steps:
         return single_kernel(run)(carry, inputs)[1]
+    count = -(-steps // length)
     extra = count * length - steps
 
     def blocked(values: Array) -> Array:
         padding = [(extra, 0) if reverse else (0, extra)] + [(0, 0)] * (values.ndim - 1)
         return jnp.pad(values, padding, "edge").reshape(count, length, *values.shape[1:])
 
-    outputs = (_in_turn if on_cpu() else _abreast)(run, carry, jax.tree.map(blocked, inputs), reverse)
+    outputs = (_in_turn if on_cpu() or count == 1 else _abreast)(run, carry, jax.tree.map(blocked, inputs), reverse)
     start = extra if reverse else 0
     return jax.tree.map(lambda values: lax.collapse(values, 0, 2)[start : start + steps], outputs)
+
+
+def _cpu_block(carry: Any, inputs: Any) -> int:
+    """The steps in a block. A lone trace gets as few as a chunk does, since its derivatives have no mark."""
+    first = jax.tree.leaves(inputs)[0]
+    replicates = max(jax.tree.leaves(carry)[0].shape[-1], CPU_LANES)
+    count = -(-len(first) * replicates * first.dtype.itemsize // _LOOP_BYTES)
+    return -(-len(first) // count)
+
+
+def _accelerator_block(carry: Any, steps: int, period: int) -> int:
+    """The steps in a block, filled up to whole periods for `scan`. There is one unless many would fit abreast."""
+    most = max(_BUSY_NUMBERS // sum(leaf.size for leaf in jax.tree.leaves(carry)), 1)
+    length = period * max(-(-max(steps // most, _SHORTEST_BLOCK) // period), _FEWEST_PERIODS)
+    if -(-steps // length) >= _FEWEST_BLOCKS:
+        return length
+    return period * -(-steps // period) if period <= MOST_UNROLLED else steps
 
 
 def _in_turn(run: Run, carry: Any, blocks: Any, reverse: bool) -> Any:
@@ -78,13 +99,12 @@ def _abreast(run: Run, carry: Any, blocks: Any, reverse: bool) -> Any:
     right all the same.
     """
     count = len(jax.tree.leaves(blocks)[0])
-    first = jax.tree.map(lambda leaf: leaf if jnp.issubdtype(leaf.dtype, jnp.floating) else None, carry)
+    first = _floats_of(carry)
 
     @jax.vmap
     def run_each(start: Any, block: Any) -> tuple[Any, Any]:
-        whole = jax.tree.map(lambda leaf, own: leaf if own is None else own, carry, start)
-        end, outputs = run(whole, block)
-        return jax.tree.map(lambda own, leaf: None if own is None else leaf, start, end, is_leaf=_is_none), outputs
+        end, outputs = run(_with_floats(carry, start), block)
+        return _floats_of(end), outputs
 
     def handed_on(first: Array, ends: Array) -> Array:
         return jnp.concatenate([ends[1:], first[None]] if reverse else [first[None], ends[:-1]])
@@ -122,5 +142,9 @@ def _root(gaps: Callable[[Any], Any], guess: Any) -> Any:
     return lax.while_loop(lambda now: ~now.settled & (now.done < len(leaf)), advance, first).starts
 
 
-def _is_none(leaf: Any) -> bool:
-    return leaf is None
+def _floats_of(carry: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf if jnp.issubdtype(leaf.dtype, jnp.floating) else None, carry)
+
+
+def _with_floats(carry: Any, floats: Any) -> Any:
+    return jax.tree.map(lambda leaf, own: leaf if own is None else own, carry, floats)

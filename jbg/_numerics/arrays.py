@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jbg._backend.batching import each
 from jbg._backend.compiling import single_kernel
-from jbg._backend.devices import on_cpu
+from jbg._backend.devices import MOST_UNROLLED, on_cpu, unrolling
 from jbg._backend.elementary import bits_of
 
 _TAPS_A_BLOCK = 40
@@ -42,7 +42,8 @@ def solve_definite(matrix: Array, right: Array) -> Array:
         column = at(system.T, index)[:, None]
         return jnp.where((jnp.arange(len(right)) == index)[:, None], row, system - column * row)
 
-    return lax.fori_loop(0, len(right), eliminate, jnp.column_stack([matrix, right]))[:, -1]
+    system = jnp.column_stack([matrix, right])
+    return lax.fori_loop(0, len(right), eliminate, system, unroll=unrolling(MOST_UNROLLED))[:, -1]
 
 
 def correlate(values: Array, taps: Array, axis: int = 0, unroll: int = _TAPS_A_BLOCK) -> Array:

@@ -15,6 +15,7 @@ from jax.scipy.special import digamma, gammaln
 
 from jbg import _outcomes
 from jbg._backend import batching
+from jbg._backend.devices import unrolling
 from jbg._backend.entry import public
 from jbg._numerics import arrays, checks
 from jbg.estimation import m_step, scaling
@@ -24,6 +25,7 @@ from jbg.model import StudentParams, checked_params, with_ranks
 
 MOST_ALPHA = 1.0
 LEAST_BETA = 1e-4
+_NEWTON_STEPS = 6
 
 
 class State(NamedTuple):
@@ -152,7 +154,9 @@ def _inverse_gamma(
         value, slope = jax.jvp(score, (inverse_alpha,), (jnp.ones_like(inverse_alpha),))
         return jnp.maximum(inverse_alpha - value / slope, 1 / MOST_ALPHA), None
 
-    alpha = params.alpha if "alpha" in fixed else 1 / lax.scan(newton, 1 / params.alpha, length=6)[0]
+    alpha = params.alpha
+    if "alpha" not in fixed:
+        alpha = 1 / lax.scan(newton, 1 / alpha, length=_NEWTON_STEPS, unroll=unrolling(_NEWTON_STEPS))[0]
     return alpha, best_beta(alpha)
 
 

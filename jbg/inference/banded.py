@@ -85,7 +85,7 @@ def innovations(
             covariance = rings.with_row(covariance - link[:, None] * link, jnp.where(here, entering, 0), free)
             return (covariance, jnp.where(here, 0, mean), rings.after(slot, size)), (innovation, spread, state[::-1])
 
-        return scan(step, carry, inputs)
+        return scan(step, carry, inputs, size)
 
     first, later = arrays.pad(variances[:taps], 0, size - taps), arrays.pad(variances[taps:], 0, 1)
     start = (jnp.eye(size, dtype=ring.dtype)[..., None] * first, jnp.zeros_like(ring), jnp.int32(0))
@@ -125,7 +125,7 @@ def eliminate(trace: Array, weights: Array, wavelet: Array, variances: Array, sh
 
         (matrix, _, slot), (weights, *rest) = carry, inputs
         pivots: Pivots
-        end, pivots = scan(step, (meeting(matrix, slot, weights[0]), *carry), (arrays.pad(weights, -1, 1), *rest))
+        end, pivots = scan(step, (meeting(matrix, slot, weights[0]), *carry), (arrays.pad(weights, -1, 1), *rest), size)
         return end[1:], pivots
 
     weights, weighted = (arrays.pad(values, 0, len(wavelet) - 1) for values in (weights, weights * trace))
@@ -174,7 +174,7 @@ def substitute(pivots: Pivots, variances: Array, lags: int, flips: Flips | None 
         links, *rest = inputs
         first = (single_kernel(rings.times)(carry[0], links[-1]), links[-1], *carry)
         numbered = (lax.iota(jnp.int32, len(links)), *rest)
-        end, marginals = scan(functools.partial(step, links), first, numbered, reverse=True)
+        end, marginals = scan(functools.partial(step, links), first, numbered, size, reverse=True)
         return end[2:], marginals
 
     old = 1 + variances * pivots.d
@@ -218,9 +218,11 @@ def solve(pivots: Pivots, variances: Array, right: Array) -> Array:
 
     t = variances / (1 + variances * pivots.d)
     ring = jnp.zeros((size, width), t.dtype)
-    tz = in_blocks(functools.partial(scan, forward), (ring, jnp.int32(0)), (t, pivots.c, right), size)
+    tz = in_blocks(functools.partial(scan, forward, period=size), (ring, jnp.int32(0)), (t, pivots.c, right), size)
     last = (ring, jnp.int32((sites - 1) % size))
-    return in_blocks(functools.partial(scan, backward, reverse=True), last, (t, pivots.c, tz), size, reverse=True)
+    return in_blocks(
+        functools.partial(scan, backward, period=size, reverse=True), last, (t, pivots.c, tz), size, reverse=True
+    )
 
 
 def _shape_of(pivots: Pivots) -> tuple[int, int, int]:

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jbg._backend import batching
 from jbg._backend.compiling import LIBRARY_SIZE, single_kernel, sum_needs_library
-from jbg._backend.devices import CPU_LANES, VECTOR, on_cpu
+from jbg._backend.devices import CPU_LANES, MOST_UNROLLED, VECTOR, on_cpu
 from jbg._numerics import arrays
 
 _MOST_LANE_BYTES = 6400  # of one replicate's matrix; past this the lanes no longer fit in the cache
@@ -73,7 +73,7 @@ def before(slot: Array, size: int) -> Array:
 def inner(left: Array, right: Array) -> Array:
     if left.shape[1] == 1 and on_cpu():
         return arrays.matmul(left[:, 0], right[:, 0])[None]
-    return jnp.sum(left * right, 0)
+    return _total(left * right)
 
 
 def times(symmetric: Array, vector: Array) -> Array:
@@ -82,4 +82,11 @@ def times(symmetric: Array, vector: Array) -> Array:
         return arrays.matmul(vector[:, 0], symmetric[..., 0])[:, None]
     if sum_needs_library(symmetric) and symmetric[..., 0].nbytes <= _MOST_LANE_BYTES:
         return functools.reduce(operator.add, map(operator.mul, symmetric, vector, strict=True))
-    return jnp.sum(symmetric * vector[:, None], 0)
+    return _total(symmetric * vector[:, None])
+
+
+def _total(terms: Array) -> Array:
+    """The sum over the ring. For a reduction, an accelerator would transpose the terms in a launch of its own."""
+    if on_cpu() or len(terms) > MOST_UNROLLED:
+        return jnp.sum(terms, 0)
+    return functools.reduce(operator.add, terms)
