@@ -1,6 +1,8 @@
 """The `jbg` command. JAX loads only once the arguments have been understood."""
 
 import _thread
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -169,6 +171,7 @@ def _resend(usual: Callable[[Any], Any], dropped: Any) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python takes a tenth of a short run to collect what the system frees anyway
     usual = sys.unraisablehook
     sys.unraisablehook = partial(_resend, usual)
     earlier = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
