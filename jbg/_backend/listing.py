@@ -35,7 +35,9 @@ def _with_block(found: Listing, block: tuple[Array, Array]) -> tuple[Listing, No
 
 def _extended(found: Listing, marks: Array, first: Array, count: Array | int) -> Listing:
     def append(index: Array, found: Listing) -> Listing:
-        places = lax.dynamic_update_index_in_dim(found.places, first + index, found.length, 0, allow_negative_indices=False)
+        places = lax.dynamic_update_index_in_dim(
+            found.places, first + index, found.length, 0, allow_negative_indices=False
+        )
         present = lax.dynamic_index_in_dim(marks, index, keepdims=False, allow_negative_indices=False)
         return Listing(places, found.length + present)
 

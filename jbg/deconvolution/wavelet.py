@@ -90,11 +90,15 @@ def draw(problem: Problem, state: State, errors: Array, key: Array) -> State:
 
 def _rescaled(state: State, scale: Array) -> State:
     """The same echoes, from larger events and a smaller wavelet."""
+
+    def enlarge(site: Array, event: Event, coefficients: Array) -> Array:
+        return arrays.put(coefficients, site, event.coefficients * scale)
+
     return state._replace(
         wavelet=state.wavelet / scale,
         transient=state.transient._replace(height=state.transient.height / scale),
         shapes=state.shapes._replace(tables=state.shapes.tables / scale),
-        events=state.events._replace(coefficients=state.events.coefficients * scale),
+        events=state.events._replace(coefficients=echoes.over_events(state, enlarge, state.events.coefficients)),
         spike_var=state.spike_var * scale**2,
     )
 

@@ -81,10 +81,16 @@ def _phases(
 
         def written(values: Array, parts: Array) -> Array:
             old = arrays.cut(values, start, count * stride).reshape(count, stride)
-            return arrays.paste(values, start, lax.dynamic_update_slice(old, parts, (0, 0)).ravel())
+            return arrays.paste(values, start, _with_leading(old, parts).ravel())
 
         parts = batching.each(redraw, start + stride * jnp.arange(count, dtype=jnp.int32), draws)
         return jax.tree.map(written, now, parts), None
 
     starts = first + SITES * jnp.arange(phases, dtype=jnp.int32)
     return lax.scan(phase, Swept(whole.signal, whole.residual), (starts, draws))[0]
+
+
+@single_kernel
+def _with_leading(rows: Array, parts: Array) -> Array:
+    """Rows that start with these parts. As its own kernel, or XLA would divide to find each entry's row."""
+    return lax.dynamic_update_slice(rows, parts, (0, 0))

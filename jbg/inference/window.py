@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbg._backend.devices import VECTOR
+from jbg._backend import batching
 from jbg._numerics import arrays
 from jbg._numerics.arrays import at
 
@@ -61,7 +61,9 @@ class Draws(NamedTuple):
 
 class _Slots(NamedTuple):
     site: Array
-    solved: Array  # A⁻¹ [G[S, :], I, Hᵀy[S]]: links to the sites, covariances and means, side by side
+    links: Array  # A⁻¹ G[S, :]
+    covariance: Array  # A⁻¹
+    mean: Array  # A⁻¹ Hᵀy[S]
     energy: Array  # G's diagonal and Hᵀy, less what the spikes explain
     match: Array
     blocked: Array
@@ -83,8 +85,14 @@ class _Lifted(NamedTuple):
 
 def design_of(wavelet: Array) -> Design:
     padded = arrays.pad(wavelet, SITES - 1, SITES - 1)
-    by_site = arrays.sliding(padded, SITES + len(wavelet) - 1)[::-1]
-    by_sample = arrays.sliding(padded[::-1], SITES)[::-1]  # Its transpose, but copied a run at a time.
+    span = SITES + len(wavelet) - 1
+
+    # Copied a run at a time, since XLA would reverse or transpose a matrix an entry at a time.
+    def runs(values: Array, count: int, length: int) -> Array:
+        return batching.each(lambda start: arrays.cut(values, start, length), jnp.arange(count, dtype=jnp.int32)[::-1])
+
+    by_site = runs(padded, SITES, span)
+    by_sample = runs(padded[::-1], span, SITES)
     return Design(by_sample, by_site, by_sample**2)
 
 
@@ -98,13 +106,16 @@ def redraw(design: Design, prior: SpikePrior, window: Window, draws: Draws) -> t
             jnp.where(_slot_ids() == slot, site, lifted.site), jnp.where(_sites() == site, 0, lifted.signal), residual
         )
 
+    dtype = window.signal.dtype
     count = jnp.minimum(jnp.sum(window.signal != 0, dtype=jnp.int32), SLOTS)
     lifted = lax.fori_loop(
         0, count, lift, _Lifted(jnp.full(SLOTS, _NOWHERE, jnp.int32), window.signal, window.residual)
     )
     slots = _Slots(
         site=lifted.site,
-        solved=jnp.zeros((SLOTS, len(_row(lifted.signal, draws.normal, lifted.signal[0]))), lifted.signal.dtype),
+        links=jnp.zeros((SLOTS, SITES), dtype),
+        covariance=jnp.zeros((SLOTS, SLOTS), dtype),
+        mean=jnp.zeros(SLOTS, dtype),
         energy=arrays.matmul(window.weights, design.squared),
         match=arrays.matmul(lifted.residual, design.by_sample),
         blocked=window.blocked,
@@ -165,12 +176,14 @@ def _chances(prior: SpikePrior, slots: _Slots, slot: Array) -> tuple[Array, Arra
 def _fill(design: Design, prior: SpikePrior, window: Window, slots: _Slots, slot: Array, site: Array) -> _Slots:
     """The rank-one update for a spike in an empty slot."""
     gram = arrays.matmul(_echo(design, window, site), design.by_sample)
-    fresh = gram - arrays.matmul(arrays.take(gram, jnp.maximum(slots.site, 0)), slots.solved)[:SITES]
-    links = at(slots.solved, site, 1) - (_slot_ids() == slot)
+    fresh = gram - arrays.matmul(arrays.take(gram, jnp.maximum(slots.site, 0)), slots.links)
+    links = at(slots.links, site, 1) - (_slot_ids() == slot)
     pivot = 1 / prior.spike_var + jnp.maximum(at(slots.energy, site), 0)
     match = at(slots.match, site)
     return slots._replace(
-        solved=slots.solved - links[:, None] * (_row(fresh, -links, match) / pivot),
+        links=slots.links - links[:, None] * (fresh / pivot),
+        covariance=slots.covariance + links[:, None] * (links / pivot),
+        mean=slots.mean - links * (match / pivot),
         energy=slots.energy - fresh * fresh * (1 / pivot),
         match=slots.match - match / pivot * fresh,
     )
@@ -178,14 +191,17 @@ def _fill(design: Design, prior: SpikePrior, window: Window, slots: _Slots, slot
 
 def _emptied(slots: _Slots, slot: Array) -> _Slots:
     """The rank-one update that takes a slot's spike out. Its `site` is left as it was."""
-    row = at(slots.solved, slot)
     site = at(slots.site, slot)
-    links = row[:SITES]
-    covariances = row[SITES : SITES + SLOTS]
-    mean = row[SITES + SLOTS]
+    links = at(slots.links, slot)
+    covariances = at(slots.covariance, slot)
+    mean = at(slots.mean, slot)
     precision = jnp.where(site >= 0, 1 / at(covariances, slot), 0)
+    shares = precision * covariances
+    own = _slot_ids() == slot
     return slots._replace(
-        solved=jnp.where((_slot_ids() == slot)[:, None], 0, slots.solved - (precision * covariances)[:, None] * row),
+        links=jnp.where(own[:, None], 0, slots.links - shares[:, None] * links),
+        covariance=jnp.where(own[:, None], 0, slots.covariance - shares[:, None] * covariances),
+        mean=jnp.where(own, 0, slots.mean - shares * mean),
         energy=slots.energy + precision * links**2,
         match=slots.match + precision * mean * links,
         blocked=slots.blocked - (_sites() == site),
@@ -212,7 +228,7 @@ def _draw_amplitudes(
         )
         return left, covariance - (row / variance)[:, None] * row, means + row / variance * (value - mean)
 
-    start = lifted._replace(site=slots.site), slots.solved[:, SITES : SITES + SLOTS], slots.solved[:, SITES + SLOTS]
+    start = lifted._replace(site=slots.site), slots.covariance, slots.mean
     drawn, _, _ = lax.fori_loop(0, jnp.sum(slots.site >= 0, dtype=jnp.int32), draw, start)
     return drawn.signal, drawn.residual
 
@@ -227,12 +243,6 @@ def _sites() -> Array:
 
 def _slot_ids() -> Array:
     return jnp.arange(SLOTS, dtype=jnp.int32)
-
-
-def _row(links: Array, covariances: Array, mean: Array) -> Array:
-    """A row of `solved`, filled up to whole vectors."""
-    row = jnp.concatenate([links, covariances, mean[None]])
-    return arrays.pad(row, 0, -len(row) % VECTOR)
 
 
 def _first(mask: Array) -> Array:
