@@ -53,8 +53,8 @@ def x64():
 
 @pytest.fixture
 def quick_compiling(monkeypatch):
-    """`quick_jit`'s settings for every program, where a test of derivatives would spend its time compiling."""
-    quick = quick_options() if on_cpu() else {}
+    """No optimisation of machine code, where a test of small arrays would spend its time compiling."""
+    quick = quick_options() | {"xla_backend_optimization_level": 0} if on_cpu() else {}
     usual = compiler.get_compile_options
 
     def options(*args, env_options_overrides=None, **keywords):

@@ -40,7 +40,7 @@ def test_programs_have_full_precision_and_no_host_calls(call):
     assert not re.search("callback|infeed|outfeed|xla_cpu_small_call", text)
 
 
-def test_float32_results_agree_with_the_cpu_s():
+def test_float32_results_agree_with_the_cpu_s(quick_compiling):
     """On a machine with a GPU, this compares the two devices."""
     truth = jax.device_get(jbg.simulate(jax.random.split(KEY, 13), PARAMS, 160))
     y = truth.trace
@@ -99,7 +99,7 @@ def test_work_goes_where_its_arrays_are():
 
 
 @pytest.mark.parametrize("wavelet", [G, [1.0, -1.0]], ids=["forgetful", "with a null in its spectrum"])
-def test_a_long_trace_s_blocks_run_abreast_and_equal_dense_algebra(x64, wavelet):
+def test_a_long_trace_s_blocks_run_abreast_and_equal_dense_algebra(quick_compiling, x64, wavelet):
     rng = np.random.default_rng(0)
     wavelet = np.array(wavelet, float)
     variances = rng.uniform(0.5, 1.5, 1300 + len(wavelet) - 1)

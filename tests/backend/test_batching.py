@@ -40,7 +40,7 @@ def test_nested_vmaps_reach_the_kernel_as_one_batch():
     assert widths[-1] == 16
 
 
-def test_a_second_call_compiles_nothing(compilations):
+def test_a_second_call_compiles_nothing(quick_compiling, compilations):
     def calls(seed):
         rng, key = np.random.default_rng(seed), jax.random.key(seed)
         y, g = rng.normal(size=(3, 30)), rng.normal(size=4)

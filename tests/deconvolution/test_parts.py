@@ -30,7 +30,7 @@ from jbg.deconvolution.model import MODES, MOST_ORDER, Event, Kind, Rules
 from tests import oracles
 from tests.deconvolution import prior
 
-pytestmark = pytest.mark.inner
+pytestmark = [pytest.mark.inner, pytest.mark.usefixtures("quick_compiling")]
 
 NO, YES = jnp.array(False), jnp.array(True)
 AGES = np.arange(-20.0, 21)

@@ -68,7 +68,7 @@ def test_a_gaussian_prior_gives_dense_algebra_with_weights_and_gaps(rate, spike_
     np.testing.assert_allclose(found.spike_probability[0], rate, atol=1e-5)
 
 
-def test_all_four_results_match_finite_differences_in_both_modes_past_the_checkpoints(x64):
+def test_all_four_results_match_finite_differences_in_both_modes_past_the_checkpoints(quick_compiling, x64):
     traces, wavelets = small_problems(2)
     weights = 1 + np.random.default_rng(0).random(traces.shape)
     function = jax.jit(lambda trace, params, weights: ep.posterior(trace, params, 131, weights)[:4])

@@ -25,7 +25,7 @@ def test_posterior_equals_enumeration(sampler, background_var, weights):
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
-def test_batch_vmap_and_loop_agree(x64, sampler):
+def test_batch_vmap_and_loop_agree(quick_compiling, x64, sampler):
     key, traces = jax.random.key(1), TRACE + np.random.default_rng(0).normal(size=(35, 10))
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, np.arange(35))
 

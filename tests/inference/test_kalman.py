@@ -98,7 +98,7 @@ def test_likelihood_allows_zero_noise(x64):
 
 
 @pytest.mark.parametrize("taps", [3, 12])
-def test_batch_vmap_and_loop_agree(x64, taps):
+def test_batch_vmap_and_loop_agree(quick_compiling, x64, taps):
     args = [np.array(part) for part in zip(*(problem(seed, 20, taps) for seed in range(37)), strict=True)]
     for function in (kalman.log_likelihood, lambda *a: kalman.smooth(*a).mean, lambda *a: kalman.filter(*a).means):
         looped = np.array([function(*row) for row in zip(*args, strict=True)])

@@ -62,7 +62,7 @@ def test_sorting_takes_over_where_the_bisection_has_no_room(x64, monkeypatch):
 
 
 @pytest.mark.parametrize("estimator", [mixture.mgml, mixture.corrected_mgml, mixture.ml])
-def test_scale_invariance_and_the_power_identity(x64, estimator):
+def test_scale_invariance_and_the_power_identity(quick_compiling, x64, estimator):
     z = draw(0, (200, 30))
     found = estimator(z)
     kept = ~failed(found.status)
@@ -131,7 +131,7 @@ def test_rounding_to_half_the_noise_changes_little(estimator):
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
-def test_degenerate_samples_get_a_status_and_spoil_nothing(estimator):
+def test_degenerate_samples_get_a_status_and_spoil_nothing(quick_compiling, estimator):
     z = draw(0, (200, 30))
     clean = estimator(z)
     z[0], z[1], z[2, 5], z[3, 5] = 0, 3, np.nan, np.inf
@@ -160,7 +160,7 @@ def test_float32_holds_for_ten_million_samples_at_any_scale():
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
-def test_batch_vmap_and_loop_agree(x64, estimator):
+def test_batch_vmap_and_loop_agree(quick_compiling, x64, estimator):
     z = draw(0, (200, 30))
     batch = np.stack(estimator(z).params)
     np.testing.assert_allclose(np.stack(jax.vmap(estimator)(z).params), batch, rtol=1e-9)

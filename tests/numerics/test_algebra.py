@@ -5,6 +5,7 @@ import pytest
 from scipy import linalg, stats
 
 from jbg._backend import streams
+from jbg._backend.listing import listing
 from jbg._numerics import arrays, checks, descent, gamma, regression, toeplitz
 
 pytestmark = pytest.mark.inner
@@ -86,3 +87,12 @@ def test_descent_finds_rosenbrocks_minimum_and_a_batch_waits_only_for_its_slowes
 
     starts = np.random.default_rng(0).uniform(-3, 3, (12, 2)).astype(dtype)
     assert turns_for(starts) <= 1.2 * max(turns_for(start[None]) for start in starts)
+
+
+@pytest.mark.parametrize("length", [1, 127, 128, 1001])
+def test_a_listing_has_the_true_entries_of_short_and_long_masks(length):
+    uniform = np.random.default_rng(length).random(length)
+    listed = jax.jit(listing)
+    for mask in (uniform < 0, uniform < 0.02, uniform < 0.5, uniform < 1, np.arange(length) == length - 1):
+        found = listed(mask)
+        np.testing.assert_array_equal(found.places[: found.length], np.flatnonzero(mask))
