@@ -65,10 +65,8 @@ def test_a_given_wavelet_keeps_its_scale_and_errors_are_honest():
     oracles.assert_mean_is(np.c_[scores, scores**2], [0, 1])
 
 
-def test_batch_vmap_and_loop_agree_and_nothing_compiles_twice(compilations):
+def test_batch_and_loop_agree_and_nothing_compiles_twice(compilations):
     traces, other = (jnp.asarray(planted(seed, 4)[0]) for seed in (2, 3))
-    clean, signal = planted(8, 1, 0)
-    traces = traces.at[0].set(clean[0])
     keys = jax.random.split(KEY, 4)
     batch = blind(traces)
     compilations.clear()
@@ -76,8 +74,14 @@ def test_batch_vmap_and_loop_agree_and_nothing_compiles_twice(compilations):
     assert not compilations
     looped = [jbg.deconvolve(key, trace, TAPS).signal for key, trace in zip(keys, traces, strict=True)]
     np.testing.assert_array_equal(looped, batch.signal)
-    mapped = quick_jit(jax.vmap(lambda key, trace: jbg.deconvolve(key, trace, TAPS)))(keys, traces)
-    np.testing.assert_allclose(mapped.signal, batch.signal, atol=1e-5)
+
+
+@pytest.mark.long
+def test_a_blind_vmap_agrees_with_the_batch_even_without_noise():
+    clean, signal = planted(8, 1, 0)
+    traces = jnp.asarray(planted(2, 4)[0]).at[0].set(clean[0])
+    mapped = quick_jit(jax.vmap(lambda key, trace: jbg.deconvolve(key, trace, TAPS)))(jax.random.split(KEY, 4), traces)
+    np.testing.assert_allclose(mapped.signal, blind(traces).signal, atol=1e-5)
     assert not mapped.status.any()
     np.testing.assert_allclose(np.roll(mapped.signal[0], -2), signal[0], atol=1e-3)
 

@@ -78,7 +78,11 @@ def features(state):
     return jnp.concatenate([sums, sums[:1] ** 2, values, values**2, logs[:1] * logs[2], choices, state.noise.levels])
 
 
-@pytest.mark.parametrize("rules", RULES, ids=["plain", "positive, apart and with a tail"])
+@pytest.mark.parametrize(
+    "rules",
+    [RULES[0], pytest.param(RULES[1], marks=pytest.mark.long)],
+    ids=["plain", "positive, apart and with a tail"],
+)
 def test_the_step_passes_geweke_s_test(x64, eventful, rules):
     """Start from the prior, and alternate fresh data with a step: the prior must stay as it is."""
 

@@ -118,6 +118,7 @@ def test_schedules_are_those_of_equation_11():
     assert stochastic_em.saem(4, 2) == ((1, 1, 1, 1), (1, 1, 1 / 2, 1 / 3))
 
 
+@pytest.mark.long
 def test_the_student_t_start_beats_a_random_one_as_in_table_1():
     wavelets = 2 * np.random.default_rng(0).normal(size=(64, 10))
     truth = jax.device_get(jbg.simulate(KEY, jbg.Params(wavelets, 0.03, 1.0, 1e-4, 0.01), 200))

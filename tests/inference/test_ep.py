@@ -110,6 +110,7 @@ def test_statuses_name_each_fault_and_scale_changes_nothing():
     np.testing.assert_array_equal(found.mean[4:], clean.mean[4:])
 
 
+@pytest.mark.long
 def test_blackjax_samples_the_rate_that_a_grid_on_the_evidence_gives():
     params = jbg.Params(np.array([1.0, -0.5]), 0.2, 1.0, 0.0, 0.04)
     trace = jbg.simulate(jax.random.key(0), params, 100).trace

@@ -73,6 +73,7 @@ def test_window_moves_equal_enumeration(backend):
         oracles.assert_mean_is(np.mean(values, 1), exact, slack=unseen)
 
 
+@pytest.mark.long
 def test_a_local_optimum_s_derivatives_hold_its_spikes(x64, quick_compiling):
     wavelet = np.array([1.0, -0.5])
     trace, _ = oracles.spiky(np.random.default_rng(0), wavelet, 12, 0.3, 0.1)

@@ -122,7 +122,9 @@ def test_grad_nests_with_vmap_either_way(x64, quick_compiling):
         np.testing.assert_allclose(found, looped, rtol=1e-8)
 
 
-@pytest.mark.parametrize("function", [kalman.log_likelihood, kalman.smooth, kalman.filter])
+@pytest.mark.parametrize(
+    "function", [kalman.log_likelihood, kalman.smooth, pytest.param(kalman.filter, marks=pytest.mark.long)]
+)
 def test_derivatives_match_finite_differences_even_at_zero_variance(x64, quick_compiling, function):
     trace, wavelet, variances, _ = problem(4, 10, 3)
     assert (variances == 0).any()

@@ -29,7 +29,14 @@ def test_criteria_to_second_order(function, args):
     check_grads(jax.jit(function), args, order=2, eps=1e-6)
 
 
-@pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        mixture.mgml,
+        mixture.gl,
+        *(pytest.param(slow, marks=pytest.mark.long) for slow in (mixture.corrected_mgml, mixture.ml)),
+    ],
+)
 def test_estimators_with_respect_to_the_data(estimator):
     assert estimator(Z).status == 0
     check_grads(jax.jit(lambda z: (estimator(z).params, estimator(z).threshold)), (Z,), order=1, eps=1e-5)
