@@ -90,6 +90,7 @@ jbg.use_all_cores()  # raises if any array has been made
 """)
 
 
+@pytest.mark.long
 def test_several_cores_give_one_core_s_results(tmp_path):
     code = """
 import jax, numpy as np, jbg

@@ -75,6 +75,7 @@ def test_all_four_results_match_finite_differences_in_both_modes_past_the_checkp
     check_grads(function, (traces, jbg.Params(wavelets, *PRIOR), weights), order=1, eps=1e-6)
 
 
+@pytest.mark.long
 def test_it_is_as_accurate_as_the_sampler_and_holds_under_a_ricker_in_float32():
     keys = jax.random.split(jax.random.key(0), 96)
     rough = jbg.Params(2 * np.random.default_rng(0).normal(size=(96, 10)), 0.03, 1.0, 1e-4, 0.01)

@@ -123,7 +123,8 @@ def test_grad_nests_with_vmap_either_way(x64, quick_compiling):
 
 
 @pytest.mark.parametrize(
-    "function", [kalman.log_likelihood, kalman.smooth, pytest.param(kalman.filter, marks=pytest.mark.long)]
+    "function",
+    [kalman.log_likelihood, *(pytest.param(slow, marks=pytest.mark.long) for slow in (kalman.smooth, kalman.filter))],
 )
 def test_derivatives_match_finite_differences_even_at_zero_variance(x64, quick_compiling, function):
     trace, wavelet, variances, _ = problem(4, 10, 3)
