@@ -65,8 +65,15 @@ def test_a_given_wavelet_keeps_its_scale_and_errors_are_honest():
     oracles.assert_mean_is(np.c_[scores, scores**2], [0, 1])
 
 
+def four_with_one_noise_free():
+    """The traces, and the signal of the first, which has no noise."""
+    clean, signal = planted(8, 1, 0)
+    return jnp.asarray(planted(2, 4)[0]).at[0].set(clean[0]), signal[0]
+
+
 def test_batch_and_loop_agree_and_nothing_compiles_twice(compilations):
-    traces, other = (jnp.asarray(planted(seed, 4)[0]) for seed in (2, 3))
+    traces, _ = four_with_one_noise_free()
+    other = jnp.asarray(planted(3, 4)[0])
     keys = jax.random.split(KEY, 4)
     batch = blind(traces)
     compilations.clear()
@@ -78,12 +85,11 @@ def test_batch_and_loop_agree_and_nothing_compiles_twice(compilations):
 
 @pytest.mark.long
 def test_a_blind_vmap_agrees_with_the_batch_even_without_noise():
-    clean, signal = planted(8, 1, 0)
-    traces = jnp.asarray(planted(2, 4)[0]).at[0].set(clean[0])
+    traces, signal = four_with_one_noise_free()
     mapped = quick_jit(jax.vmap(lambda key, trace: jbg.deconvolve(key, trace, TAPS)))(jax.random.split(KEY, 4), traces)
     np.testing.assert_allclose(mapped.signal, blind(traces).signal, atol=1e-5)
     assert not mapped.status.any()
-    np.testing.assert_allclose(np.roll(mapped.signal[0], -2), signal[0], atol=1e-3)
+    np.testing.assert_allclose(np.roll(mapped.signal[0], -2), signal, atol=1e-3)
 
 
 def test_bad_traces_get_a_status_and_leave_the_rest_alone():

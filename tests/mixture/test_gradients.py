@@ -11,6 +11,7 @@ pytestmark = pytest.mark.usefixtures("x64", "quick_compiling")
 Z = draw(3, 40)
 TRUTH = mixture.Params(0.1, 100.0, 1.0)
 ESTIMATORS = [mixture.mgml, mixture.corrected_mgml, mixture.ml, mixture.gl]
+SLOW_TO_COMPILE = [mixture.corrected_mgml, mixture.ml]
 LIMITS = [mixture.mgml_limit, mixture.gl_limit, mixture.invert_limit]
 
 
@@ -31,11 +32,7 @@ def test_criteria_to_second_order(function, args):
 
 @pytest.mark.parametrize(
     "estimator",
-    [
-        mixture.mgml,
-        mixture.gl,
-        *(pytest.param(slow, marks=pytest.mark.long) for slow in (mixture.corrected_mgml, mixture.ml)),
-    ],
+    [pytest.param(each, marks=pytest.mark.long) if each in SLOW_TO_COMPILE else each for each in ESTIMATORS],
 )
 def test_estimators_with_respect_to_the_data(estimator):
     assert estimator(Z).status == 0
